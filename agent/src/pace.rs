@@ -31,6 +31,13 @@ impl Pace {
         result
     }
 
+    /// For work that waits for other threads, whose CPU time this one cannot see.
+    pub fn run_on_any_thread<T>(&mut self, work: impl FnOnce() -> T) -> T {
+        let (before, result) = (Instant::now(), work());
+        self.spend(Instant::now(), before.elapsed());
+        result
+    }
+
     fn spend(&mut self, now: Instant, cost: Duration) {
         self.paid_at =
             (self.paid_at.max(now) + cost * SHARE).min(now + BURST * SHARE + LONGEST_REST);

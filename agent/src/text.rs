@@ -19,3 +19,22 @@ pub fn abridged(items: &[impl Display], most: usize, separator: &str) -> String 
 pub fn lowercase(constant: impl Debug) -> String {
     format!("{constant:?}").to_lowercase()
 }
+
+/// A control character, a line separator, or a mark that changes the direction of writing.
+pub fn steers_terminal(c: char) -> bool {
+    c.is_control()
+        || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Text from outside, made safe to show.
+pub fn printable(text: &str) -> String {
+    text.replace(steers_terminal, "?")
+}
+
+/// One word of a command that a reader may paste into a shell.
+pub fn shell_word(text: &str) -> String {
+    match text.chars().all(|c| c.is_ascii_alphanumeric() || "-_./:".contains(c)) {
+        true => text.into(),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}

@@ -24,6 +24,7 @@ pub const SYSTEM_TOOLS: &[(&str, &str)] = &[
     ("ethtool", "ethtool"),
     ("git", "git"),
     ("ip", "iproute2"),
+    ("ipset", "ipset"),
     ("iptables", "iptables"),
     ("nft", "nftables"),
     ("nsenter", "util-linux"),

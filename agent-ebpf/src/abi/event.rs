@@ -104,6 +104,9 @@ events! {
         NoRoute = "no_route", "The host's packet was translated as it left, and no route leads to its backend.";
         TooBig = "too_big", "The host's packet is too big for the route to its backend; the host is told that route's MTU.";
     }
+    Notice {
+        MeterLost = "meter_lost", "A packet or a connection was not measured, because too many backends are busy.";
+    }
 }
 
 impl Event {
@@ -112,7 +115,7 @@ impl Event {
 
     /// A bit for each event of class [`EventClass::Drop`].
     pub const DROPS: u64 = {
-        assert!(Self::ALL.len() <= Self::MOST as usize);
+        assert!(Self::ALL.len() <= TraceRecord::PASSED as usize);
         let (mut bits, mut index) = (0, 0);
         while index < Self::ALL.len() {
             bits |= (matches!(Self::ALL[index].class(), EventClass::Drop) as u64) << index;
@@ -170,7 +173,8 @@ pub struct TraceFilter {
     pub port: Port,
     pub proto: Proto,
     pub drops_only: u8,
-    pub padding: u32,
+    /// Nonzero to trace the packets that a hook leaves as they are, too. That also needs the meters' lease.
+    pub with_passed: u32,
 }
 
 impl TraceFilter {
@@ -182,13 +186,18 @@ impl TraceFilter {
 pub struct TraceRecord {
     /// Nanoseconds on `CLOCK_MONOTONIC`.
     pub time: u64,
-    /// A socket has no source here.
+    /// A socket has zeros for what is not known of its source yet.
     pub before: Tuple,
     pub after: Tuple,
     pub port: PortId,
     pub ifindex: u32,
-    /// An index into [`Event::ALL`].
+    /// An index into [`Event::ALL`], or [`Self::PASSED`].
     pub event: u8,
     pub hook: Hook,
     pub padding: u16,
+}
+
+impl TraceRecord {
+    /// The hook left the packet as it was. Nothing counts that.
+    pub const PASSED: u8 = Event::MOST as u8 - 1;
 }

@@ -86,6 +86,11 @@ declare! {
         fast_path: Array<u32, FastPathGate> = Exactly(1), version(2);
         /// Random numbers, written once, that make flows' keys unpredictable.
         flow_secret: Array<u32, FlowSecret> = Exactly(1), version(2);
+        meter_lease: Array<u32, MeterLease> = Exactly(1), version(2);
+        /// The programs add to these while the lease lasts. Readers use only differences, and remove idle rows.
+        meters: Hash<MemberKey, Meter> = Exactly(1 << 14), version(2);
+        /// By flow key or socket cookie.
+        handshakes: Lru<u64, Handshake> = Exactly(1 << 12), version(2);
     }
 
     for_program_maps: Programs {

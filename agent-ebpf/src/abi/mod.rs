@@ -9,6 +9,7 @@ mod flow_table;
 pub mod handoff;
 mod macros;
 mod maps;
+mod meter;
 mod node;
 mod prefilter;
 mod range;
@@ -27,6 +28,7 @@ pub use flow_table::{
     PreviousTable, QueuePage, Sweeper,
 };
 pub use maps::{LAYOUT_VERSION, MAPS, specs};
+pub use meter::{Handshake, Meter, MeterLease};
 pub use node::{
     AddressRoles, Config, DestinationClass, Link, LinkFlags, LinkRole, NoteText, Options,
     PodAddresses, PortPool,

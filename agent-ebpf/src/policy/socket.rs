@@ -114,3 +114,8 @@ fn for_host(
 pub fn namespace_address(netns: u64) -> Addr {
     Addr::from_words([0x0100_0000_u32.to_be(), 0, netns as u32, (netns >> 32) as u32])
 }
+
+/// Whether `client` is a real address, and no stand-in for the host or for an unlisted pod.
+pub fn is_known(client: &Addr) -> bool {
+    *client != Addr::UNSPECIFIED && client.words()[..2] != namespace_address(0).words()[..2]
+}

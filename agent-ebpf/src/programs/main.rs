@@ -13,16 +13,17 @@ mod flows;
 mod kernel;
 mod lookup;
 mod maps;
+mod meter;
 mod observe;
 mod packet;
 mod socket;
 mod tc;
 
 use aya_ebpf::{
-    macros::{cgroup_sock, cgroup_sock_addr, classifier},
-    programs::{SockAddrContext, SockContext, TcContext},
+    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, classifier},
+    programs::{SkBuffContext, SockAddrContext, SockContext, TcContext},
 };
-use sluice_ebpf::Hook;
+use sluice_ebpf::{Hook, Sender};
 
 use crate::{
     kernel::{Skb, SocketCall},
@@ -87,6 +88,18 @@ fn sock_release(ctx: SockContext) -> i32 {
     if let Some(cookie) = kernel::udp_cookie(&ctx) {
         socket::forget(cookie);
     }
+    1
+}
+
+#[cgroup_skb(egress)]
+fn meter_requests(ctx: SkBuffContext) -> i32 {
+    meter::sockets::packet(Skb::of_socket(&ctx), Sender::Client);
+    1
+}
+
+#[cgroup_skb(ingress)]
+fn meter_replies(ctx: SkBuffContext) -> i32 {
+    meter::sockets::packet(Skb::of_socket(&ctx), Sender::Server);
     1
 }
 

@@ -40,6 +40,14 @@ checked_once! {
     }
 }
 
+/// Traces a packet that a hook has left as it was, if the filter asks for those.
+#[inline(always)]
+pub fn trace_passed(skb: Skb, packet: &mut Packet) {
+    if single(&maps::trace_filter).is_some_and(|filter| filter.read(|it| it.with_passed != 0)) {
+        let _ = trace_record(skb, packet);
+    }
+}
+
 /// Returns whether tracing is on.
 #[inline(always)]
 fn count_and_mark(record: &mut TraceRecord, event: Event) -> bool {

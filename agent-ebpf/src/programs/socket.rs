@@ -4,8 +4,8 @@
 
 use bytemuck::Zeroable;
 use sluice_ebpf::{
-    Addr, Config, DatagramPeers, Endpoint, Event, Frontend, Hook, Membership, Options, Peer, Proto,
-    TraceRecord,
+    Addr, Config, DatagramPeers, Endpoint, Event, Frontend, Hook, Membership, Options, Peer, Port,
+    Proto, TraceRecord,
     policy::{
         Lookup,
         socket::{self as policy, Caller, Decision},
@@ -16,7 +16,7 @@ use crate::{
     backend,
     kernel::{self, Map, Shared, SocketCall},
     lookup::Maps,
-    maps, observe,
+    maps, meter, observe,
 };
 
 /// How far below the root a pod's cgroup can lie.
@@ -143,7 +143,10 @@ fn send_if_serving<const V6: bool>(call: SocketCall<V6>, peer: Shared<Peer>) -> 
 }
 
 #[inline(always)]
-fn find(known: Shared<DatagramPeers>, is_wanted: impl Fn(&Peer) -> bool) -> Option<Shared<Peer>> {
+pub fn find(
+    known: Shared<DatagramPeers>,
+    is_wanted: impl Fn(&Peer) -> bool,
+) -> Option<Shared<Peer>> {
     (0..DatagramPeers::LEN)
         .map(|index| known.field(|known| &known.peers[index]))
         .find(|peer| peer.read(&is_wanted))
@@ -210,7 +213,10 @@ fn resolve<const V6: bool>(call: SocketCall<V6>, peer: &mut Peer) -> bool {
         }
         observe::count_connection(config, &peer.port);
     }
-    note(peer, event);
+    if (is_refused || event == Event::Socket) && peer.port.0 != 0 && meter::is_on() {
+        meter::sockets::opened(peer, is_refused);
+    }
+    note(peer, event, &client, call.bound_port());
     // A call that is to be dropped goes on unchanged, and the egress hook drops its packets.
     is_refused || event == Event::Socket
 }
@@ -244,14 +250,15 @@ fn pod_address(peer: &Addr, found: &mut Addr) -> bool {
 /// Without a record the socket would name the backend as its peer, so the call fails instead.
 #[inline(always)]
 fn out_of_memory(peer: &Peer) -> bool {
-    note(peer, Event::NoMemory);
+    note(peer, Event::NoMemory, &Addr::UNSPECIFIED, Port(0));
     false
 }
 
 #[inline(never)]
-fn note(peer: &Peer, event: Event) {
+fn note(peer: &Peer, event: Event, client: &Addr, port: Port) {
     let mut record = TraceRecord { port: peer.port, hook: Hook::SOCKET, ..TraceRecord::default() };
     for (tuple, to) in [(&mut record.before, &peer.frontend), (&mut record.after, &peer.backend)] {
+        (tuple.src, tuple.sport) = (*client, port);
         (tuple.dst, tuple.dport, tuple.proto) = (to.addr, to.port, peer.frontend.proto);
     }
     observe::note(&mut record, event);

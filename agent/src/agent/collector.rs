@@ -17,11 +17,10 @@ pub struct DataplaneCollector {
     pub limits: Limits,
     /// The maps that the agent writes.
     pub tables: Vec<(&'static str, Gauges)>,
-    pub per_service: bool,
 }
 
 /// The encoder adds `_total` to a counter's name.
-fn series<L: AsRef<str>>(
+pub(super) fn series<L: AsRef<str>>(
     encoder: &mut DescriptorEncoder<'_>,
     (name, kind, help): (&str, MetricType, &str),
     label: &str,
@@ -130,28 +129,6 @@ impl Collector for DataplaneCollector {
             "map",
             writes,
         )?;
-
-        if self.per_service {
-            let help = "New connections to a Service port, of both families.";
-            series(
-                &mut encoder,
-                ("sluice_service_connections", Counter, help),
-                "service",
-                self.connections(),
-            )?;
-        }
         Ok(())
-    }
-}
-
-impl DataplaneCollector {
-    fn connections(&self) -> std::collections::BTreeMap<String, u64> {
-        let mut by_name = std::collections::BTreeMap::new();
-        for (port, count) in self.maps.connections.entries().unwrap_or_default() {
-            if let Ok(Some(name)) = self.maps.names.get(&port) {
-                *by_name.entry(name.as_str().to_owned()).or_default() += count as u64;
-            }
-        }
-        by_name
     }
 }

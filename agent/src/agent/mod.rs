@@ -5,6 +5,7 @@ mod engine;
 mod fast_path;
 mod keeper;
 mod node;
+mod per_service;
 mod phase;
 mod pods;
 mod process;
@@ -75,7 +76,7 @@ async fn serve(settings: Settings) -> Result<()> {
     let shared = Shared::new(settings);
     let Shared { settings, health, metrics, reporter } = &shared;
     health.block(reconciler::DATAPLANE);
-    let _probe_port = http::serve(Port::Probe, settings, health)?;
+    let _probe_port = http::serve(Port::Probe, settings, health, reporter)?;
 
     let options = dataplane::start::Options {
         limits: crate::config::Limits::new(settings),
@@ -90,7 +91,7 @@ async fn serve(settings: Settings) -> Result<()> {
         health.serving();
     }
     let mut kube_proxy = standby::needed(settings, &pins).await?;
-    let listen = |port| http::serve(port, settings, health);
+    let listen = |port| http::serve(port, settings, health, reporter);
     let take_kube_proxys_place = || {
         host::sysctls::apply_once_loaded(&settings.conntrack);
         anyhow::Ok([listen(Port::Healthz)?, listen(Port::Metrics)?])
@@ -123,7 +124,7 @@ async fn serve(settings: Settings) -> Result<()> {
     reconciler.fast_path_changed(fast_path.borrow().clone());
     early.into_iter().for_each(|update| reconciler.apply(update));
 
-    let mut batch = Vec::new();
+    let (mut batch, mut problems) = (Vec::new(), reporter.standing());
     loop {
         let next_pass = reconciler.reconcile(network.kernel());
         tokio::select! {
@@ -138,6 +139,7 @@ async fn serve(settings: Settings) -> Result<()> {
             Ok(()) = masquerade.changed() => reconciler.masquerade_changed(masquerade.borrow().clone()),
             Ok(()) = hand_offs.changed() => reconciler.hand_offs_changed(hand_offs.borrow().clone()),
             Ok(()) = fast_path.changed() => reconciler.fast_path_changed(fast_path.borrow().clone()),
+            Ok(()) = problems.changed() => reconciler.problems_changed(),
             report = reports.recv() => reconciler.keeper_reported(report.context("the keeper thread has ended")?),
             () = standby::stopped(kube_proxy) => {
                 reconciler.kube_proxy_stopped();

@@ -28,6 +28,9 @@ use crate::{
     writer::{Error, Holding, NodeWriter, ServiceTables},
 };
 
+/// Of one topic. The notes have little room.
+const MOST_NOTED_PROBLEMS: usize = 32;
+
 pub struct NodeSync {
     shared: Shared,
     pub writer: NodeWriter,
@@ -116,7 +119,8 @@ impl NodeSync {
         changed.set(
             Inputs::ROUTED_RANGES,
             topology.behind_overlay != self.topology.behind_overlay
-                || topology.routed_to_nodes != self.topology.routed_to_nodes,
+                || topology.routed_to_nodes != self.topology.routed_to_nodes
+                || topology.routes_by_pod_cidr != self.topology.routes_by_pod_cidr,
         );
         self.announce(&topology);
         let is_uplink = |device: &host::Device| matches!(device.role, Role::Uplink | Role::Overlay);
@@ -318,7 +322,7 @@ impl NodeSync {
         self.writer.port_pool.set(&plan::node::port_pool(&self.host.ports))
     }
 
-    pub fn write_config(&mut self, active: bool) -> Result<(), Error> {
+    pub fn write_config(&mut self, active: bool, is_standing_by: bool) -> Result<(), Error> {
         let mut config =
             plan::node::config(&self.shared.settings, &self.host, &self.topology, &self.ranges);
         config.options |= Options::ACTIVE.when(active)
@@ -327,12 +331,14 @@ impl NodeSync {
         let unmasqueraded = &self.ranges.exempt_families;
         let mut notes =
             Notes::new(&self.shared.settings, self.limits, &self.topology, unmasqueraded);
-        notes.unread_masquerade_file = self
-            .shared
-            .settings
-            .masquerade_config
-            .clone()
-            .filter(|_| self.masquerade_file.is_none());
+        let standing = self.shared.reporter.standing();
+        for problems in standing.borrow().values() {
+            let first = problems.iter().take(MOST_NOTED_PROBLEMS);
+            notes
+                .problems
+                .extend(first.map(|problem| (problem.reason.into(), problem.to_string())));
+        }
+        notes.is_standing_by = is_standing_by;
         notes.hand_offs = self.hand_offs.clone();
         notes.fast_path = self.fast_path.clone();
         self.writer.notes.set(&notes.encode())

@@ -1,6 +1,9 @@
 //! What follows from Pod objects: which are translated at `connect()`, which are outside the podCIDR, and the routes to them.
 
-use std::{collections::HashMap, path::PathBuf};
+use std::{
+    collections::{HashMap, HashSet},
+    path::{Path, PathBuf},
+};
 
 use sluice_ebpf::PodAddresses;
 
@@ -9,7 +12,7 @@ use crate::{
     config::PodSocketLb,
     dataplane::cgroup,
     host::{self, Kernel, PodRoutes, Topology, WatchedPods, cni::Outcome},
-    model::{Cluster, Name, Pod, Problem},
+    model::{Cluster, Name, Node, Pod, Problem},
 };
 
 pub struct PodSync {
@@ -18,20 +21,12 @@ pub struct PodSync {
     cgroups: HashMap<String, u64>,
     routes: PodRoutes,
     outside_pod_cidr: Vec<Problem>,
-    route_problems: Vec<Problem>,
 }
 
 impl PodSync {
     pub fn new(shared: &Shared, cgroup_root: PathBuf) -> Self {
-        let (cgroups, routes, outside_pod_cidr, route_problems) = Default::default();
-        Self {
-            shared: shared.clone(),
-            cgroup_root,
-            cgroups,
-            routes,
-            outside_pod_cidr,
-            route_problems,
-        }
+        let (cgroups, routes, outside_pod_cidr) = Default::default();
+        Self { shared: shared.clone(), cgroup_root, cgroups, routes, outside_pod_cidr }
     }
 
     fn local<'a>(&self, cluster: &'a Cluster) -> Vec<(&'a Name, &'a Pod)> {
@@ -69,13 +64,19 @@ impl PodSync {
         pods.into_iter().filter_map(row).collect()
     }
 
-    pub fn report_outside_pod_cidr(&mut self, cluster: &Cluster) {
-        let node = cluster.nodes.get(&*self.shared.settings.node_name);
-        let outside_pod_cidr = node
+    pub fn report_outside_pod_cidr(&mut self, cluster: &Cluster, topology: &Topology) {
+        let Shared { settings, metrics, reporter, .. } = &self.shared;
+        let node = cluster.nodes.get(&*settings.node_name);
+        let mut outside = node
             .map(|node| host::pods_outside_pod_cidr(node, self.local(cluster).into_iter()))
             .unwrap_or_default();
-        self.shared.metrics.set_pods_outside_pod_cidr(outside_pod_cidr.len());
-        report_new(&self.shared, &mut self.outside_pod_cidr, outside_pod_cidr);
+        metrics.set_pods_outside_pod_cidr(outside.len());
+        if settings.pod_routes || !topology.routes_by_pod_cidr {
+            outside.clear();
+        }
+        let old = HashSet::<_>::from_iter(std::mem::replace(&mut self.outside_pod_cidr, outside));
+        let new = self.outside_pod_cidr.iter().filter(|problem| !old.contains(problem));
+        new.for_each(|problem| reporter.report(problem.clone()));
     }
 
     pub fn sync_routes(&mut self, kernel: &Kernel, cluster: &Cluster) {
@@ -86,7 +87,7 @@ impl PodSync {
                 &cluster.nodes,
                 &cluster.pods,
             );
-            report_new(&self.shared, &mut self.route_problems, problems);
+            self.shared.reporter.set_standing("pod routes", problems);
         }
     }
 
@@ -98,30 +99,27 @@ impl PodSync {
             return;
         };
         let Some(mtu) = topology.uplink_mtu() else { return };
-        let report = |reason, message| self.shared.reporter.report_node(reason, message);
-        match host::cni::write(dir, node, mtu) {
-            Ok(Outcome::Written) => {
-                tracing::info!("wrote the CNI configuration into {}", dir.display())
-            }
-            Ok(Outcome::Unchanged) => {}
-            Ok(Outcome::NoPodCidr) => return,
-            Err(error) => return report("CNIConfigNotWritten", format!("{error:#}")),
-        }
-        if let Some(other) = host::cni::shadowed_by(dir) {
-            let other = other.display();
-            let message = format!(
-                "the runtime will use {other} instead of sluice's CNI configuration; remove one of them"
-            );
-            report("CNIConfigShadowed", message);
-        }
+        let reporter = &self.shared.reporter;
+        let problem = write_cni_config(dir, node, mtu);
+        reporter
+            .set_standing("CNI", problem.map(|(reason, text)| reporter.node_problem(reason, text)));
     }
 }
 
-fn report_new(shared: &Shared, known: &mut Vec<Problem>, problems: Vec<Problem>) {
-    let old: std::collections::HashSet<_> = known.drain(..).collect();
-    problems
-        .iter()
-        .filter(|problem| !old.contains(problem))
-        .for_each(|problem| shared.reporter.report(problem.clone()));
-    *known = problems;
+/// Returns the reason and the message of what is wrong.
+fn write_cni_config(dir: &Path, node: &Node, mtu: u32) -> Option<(&'static str, String)> {
+    match host::cni::write(dir, node, mtu) {
+        Ok(Outcome::Written) => {
+            tracing::info!("wrote the CNI configuration into {}", dir.display())
+        }
+        Ok(Outcome::Unchanged) => {}
+        Ok(Outcome::NoPodCidr) => return None,
+        Err(error) => return Some(("CNIConfigNotWritten", format!("{error:#}"))),
+    }
+    let other = host::cni::shadowed_by(dir)?;
+    let message = format!(
+        "the runtime will use {} instead of sluice's CNI configuration; remove one of them",
+        other.display()
+    );
+    Some(("CNIConfigShadowed", message))
 }

@@ -15,6 +15,7 @@ use super::{
     fast_path::Gate,
     keeper::{self, HookReport, HookRequest, Report, Request},
     node::NodeSync,
+    per_service,
     phase::{Milestone, Phase},
     pods::PodSync,
     room::Room,
@@ -107,8 +108,10 @@ impl Reconciler {
             maps: maps.clone(),
             limits: options.limits,
             tables: [writer.tables.gauges(), node.writer.gauges()].concat(),
-            per_service: shared.settings.per_service_metrics,
         }));
+        if shared.settings.per_service_metrics {
+            per_service::start(shared, &pins, &maps, &options.cgroup_root)?;
+        }
         let mut status = ServiceStatus::new(shared, &maps);
         let mut changes = Changes::default();
         changes.services.extend(status.adopt(writer.tables.health_checks.held()));
@@ -212,6 +215,10 @@ impl Reconciler {
     pub fn fast_path_changed(&mut self, fast_path: plan::fast_path::FastPath) {
         self.node.fast_path = fast_path;
         self.schedule.changed(Inputs::FAST_PATH);
+    }
+
+    pub fn problems_changed(&mut self) {
+        self.schedule.changed(Inputs::PROBLEMS);
     }
 
     pub fn keeper_reported(&mut self, report: Report) {
@@ -327,7 +334,8 @@ impl Reconciler {
             Step::Ranges => self.node.write_ranges(&self.cluster)?,
             // On a fresh node the programs stay switched off until all of them are attached.
             Step::Config => {
-                self.node.write_config(self.found_active || self.phase == Phase::Serving)?
+                let is_active = self.found_active || self.phase == Phase::Serving;
+                self.node.write_config(is_active, self.phase == Phase::StandingBy)?
             }
             Step::Services => self.write_services()?,
             Step::Sweep => {
@@ -346,7 +354,7 @@ impl Reconciler {
             }
             Step::ForgetCgroups => self.pods.forget_cgroups(),
             Step::Pods => {
-                self.pods.report_outside_pod_cidr(&self.cluster);
+                self.pods.report_outside_pod_cidr(&self.cluster, topology);
                 let watched = WatchedPods::new(pass.kernel, self.node.watched_pod_links());
                 self.node.writer.pods.set(self.pods.socket_lb_rows(&self.cluster, &watched))?;
             }

@@ -42,6 +42,8 @@ bitflags! {
         const CLEARANCE = 1 << 15;
         /// The kernel's links and their tc filters, at once.
         const LINKS = 1 << 16;
+        /// What the agent has to tell `doctor`.
+        const PROBLEMS = 1 << 17;
     }
 }
 
@@ -149,8 +151,11 @@ pub const RULES: &[Rule] = {
         Rule::new(Counters, &[I::AUDIT]),
         Rule::new(Ranges, &[RANGES]).after(&[Links, Addresses, PortPool]),
         // The config row switches the programs on, so it follows the rows that they read.
-        Rule::new(Config, &[NODE, RANGES, I::AUDIT, I::PHASE, I::HAND_OFFS, I::FAST_PATH])
-            .after(&[Links, Addresses, PortPool, Ranges]),
+        Rule::new(
+            Config,
+            &[NODE, RANGES, I::AUDIT, I::PHASE, I::HAND_OFFS, I::FAST_PATH, I::PROBLEMS],
+        )
+        .after(&[Links, Addresses, PortPool, Ranges]),
         Rule::new(Services, &[I::PASS]).with_service_maps(),
         // A sweep would remove the node's adopted addresses if this run had not written them again.
         Rule::new(Sweep, &[I::PASS]).after(&[Addresses]).with_service_maps(),
@@ -158,8 +163,11 @@ pub const RULES: &[Rule] = {
         Rule::new(SyncMetrics, &[I::PASS]).after(&[Services]),
         Rule::new(Routes, &[I::NETWORK, I::NODES, I::PODS, I::AUDIT]).lists(All),
         Rule::new(ForgetCgroups, &[I::AUDIT]),
-        Rule::new(Pods, &[I::NODES, I::PODS, I::FOREIGN_PROGRAMS, I::HAND_OFFS, I::AUDIT])
-            .lists(All),
+        Rule::new(
+            Pods,
+            &[I::ROUTED_RANGES, I::NODES, I::PODS, I::FOREIGN_PROGRAMS, I::HAND_OFFS, I::AUDIT],
+        )
+        .lists(All),
         Rule::new(MarkFilled, &[])
             .phases(&[Filling])
             .with_service_maps()
@@ -275,6 +283,7 @@ mod tests {
             (Inputs::LINKS, &[PodLinks, Hooks]),
             (Inputs::MASQUERADE_FILE, &[Ranges, Config]),
             (Inputs::HOOK_RETRY, &[Hooks]),
+            (Inputs::PROBLEMS, &[Config]),
             (Inputs::FOREIGN_PROGRAMS, &[Links, Pods]),
             (
                 Inputs::AUDIT,

@@ -1,20 +1,26 @@
 //! `sluice flows`: one row for each flow, and another for the SNAT of a flow that was opened without one. Then one
-//! for each direction that is on the fast path.
+//! for each socket that was sent straight to a backend, and for each direction that is on the fast path.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{io, net::SocketAddr, time::Duration};
 
 use anyhow::Result;
 use bytemuck::Zeroable;
 use serde::Serialize;
-use sluice_ebpf::{Flow, FlowFlags, FlowState, Life, Proto, Tuple};
+use sluice_ebpf::{Endpoint, Flow, FlowFlags, FlowState, Life, PortId, Proto, Tuple};
 
 use super::{
     common::Common,
     filter::{Filter, service_ports},
-    output::{Listing, Row, cells, engine, span, word},
+    output::{Listing, Row, cells, engine, or_dash, rewritten, span, warn, word},
     state::{ServiceName, State, seconds},
 };
-use crate::dataplane::flows::now;
+use crate::{
+    dataplane::{
+        connections::{self, TranslatedSocket},
+        flows::now,
+    },
+    host::Namespaces,
+};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -44,12 +50,8 @@ impl Ends {
 
     /// What differs in `after`.
     pub fn change(&self, after: &Self) -> String {
-        match (self.source == after.source, self.destination == after.destination) {
-            (true, true) => "-".into(),
-            (true, false) => format!("to {}", after.destination),
-            (false, true) => format!("from {}", after.source),
-            (false, false) => format!("from {} to {}", after.source, after.destination),
-        }
+        let changed = |before, after| Some(after).filter(|&after| after != before);
+        rewritten(changed(self.source, after.source), changed(self.destination, after.destination))
     }
 }
 
@@ -65,8 +67,9 @@ struct FlowRow {
     state: &'static str,
     engine: &'static str,
     from_outside: bool,
-    age_seconds: u64,
-    expires_in_seconds: u64,
+    /// A socket has neither.
+    age_seconds: Option<u64>,
+    expires_in_seconds: Option<u64>,
 }
 
 impl Row for FlowRow {
@@ -92,8 +95,8 @@ impl Row for FlowRow {
             self.original.change(&self.translated),
             self.name,
             self.state,
-            span(Duration::from_secs(self.age_seconds)),
-            span(Duration::from_secs(self.expires_in_seconds)),
+            or_dash(self.age_seconds.map(Duration::from_secs).map(span)),
+            or_dash(self.expires_in_seconds.map(Duration::from_secs).map(span)),
             self.engine,
         ]
     }
@@ -117,13 +120,61 @@ fn state_name(state: FlowState) -> &'static str {
 pub fn run(args: &Args) -> Result<()> {
     let state = State::open(&args.common)?;
     let ports = args.service.as_ref().map(|name| service_ports(&state, name)).transpose()?;
-    let mut listing = Listing::streaming(args.common.json);
+    let (ports, mut listing) = (ports.as_deref(), Listing::streaming(args.common.json));
+    list_records(&state, &args.filter, ports, &mut listing)?;
+    match socket_rows(&state, &args.filter, ports) {
+        Ok(rows) => rows.into_iter().try_for_each(|row| listing.push(row))?,
+        Err(error) => {
+            warn(format_args!("sockets that were translated at connect() are left out: {error:#}"))
+        }
+    }
+    list_bypasses(&state, &args.filter, ports, &mut listing)?;
+    Ok(listing.flush()?)
+}
+
+fn socket_rows(state: &State, filter: &Filter, ports: Option<&[PortId]>) -> Result<Vec<FlowRow>> {
+    let pods = state.pod_namespaces()?;
+    if pods.is_partial {
+        warn(format_args!("pods' sockets are left out, because {}", Namespaces::WHY_PARTIAL));
+    }
+    let mut sockets = connections::translated_sockets(&state.maps, &pods)?;
+    sockets.retain(|TranslatedSocket { client, peer, .. }| {
+        ports.is_none_or(|ports| ports.contains(&peer.port))
+            && filter.admits(&[*client, peer.frontend, peer.backend])
+    });
+    let row = |socket: TranslatedSocket| {
+        let to = |end: Endpoint| Ends {
+            source: socket.client.socket_addr(),
+            destination: end.socket_addr(),
+        };
+        FlowRow {
+            kind: "socket".into(),
+            protocol: format!("{:?}", socket.client.proto),
+            original: to(socket.peer.frontend),
+            translated: to(socket.peer.backend),
+            name: state.name(socket.peer.port),
+            state: state_name(socket.state),
+            engine: engine(false),
+            from_outside: false,
+            age_seconds: None,
+            expires_in_seconds: None,
+        }
+    };
+    Ok(sockets.into_iter().map(row).collect())
+}
+
+fn list_records(
+    state: &State,
+    filter: &Filter,
+    ports: Option<&[PortId]>,
+    listing: &mut Listing<FlowRow>,
+) -> io::Result<()> {
     state.maps.flows.try_scan(|_, flow| {
         let (now, timeout) = (now()?, flow.timeout(&state.config.timeouts));
         // The programs treat an expired flow as gone, though the sweep has not removed it yet.
         if flow.status.life() > Life::HALF_OPEN
             || flow.idle(now) >= timeout
-            || ports.as_ref().is_some_and(|ports| !ports.contains(&flow.service))
+            || ports.is_some_and(|ports| !ports.contains(&flow.service))
         {
             return Ok(());
         }
@@ -135,12 +186,7 @@ pub fn run(args: &Args) -> Result<()> {
             snat.is_set() && !flow.flags.contains(FlowFlags::ALIASED) && snat.kind() == flow.kind;
         let at_ingress = (!is_only_snat).then(|| (flow.kind, flow.original(), flow.routed()));
         for (kind, from, to) in at_ingress.into_iter().chain(at_egress) {
-            if args.filter.admits(&[
-                from.source(),
-                from.destination(),
-                to.source(),
-                to.destination(),
-            ]) {
+            if filter.admits(&[from.source(), from.destination(), to.source(), to.destination()]) {
                 listing.push(FlowRow {
                     kind: word(kind),
                     protocol: format!("{:?}", flow.proto),
@@ -150,25 +196,35 @@ pub fn run(args: &Args) -> Result<()> {
                     state: state_name(flow.state()),
                     engine: engine(kind == flow.kind && flow.flags.contains(FlowFlags::HANDED_OFF)),
                     from_outside: flow.flags.contains(FlowFlags::EXTERNAL),
-                    age_seconds: seconds(now.since(flow.born)),
-                    expires_in_seconds: seconds(timeout).saturating_sub(seconds(flow.idle(now))),
+                    age_seconds: Some(seconds(now.since(flow.born))),
+                    expires_in_seconds: Some(
+                        seconds(timeout).saturating_sub(seconds(flow.idle(now))),
+                    ),
                 })?;
             }
         }
-        std::io::Result::Ok(())
-    })?;
+        Ok(())
+    })
+}
+
+fn list_bypasses(
+    state: &State,
+    filter: &Filter,
+    ports: Option<&[PortId]>,
+    listing: &mut Listing<FlowRow>,
+) -> io::Result<()> {
     let gate = state.maps.fast_path.single()?;
     state.maps.bypasses.try_scan(|_, entry| {
         let (now, from, to) = (now()?, entry.from, entry.to);
         let ends = [from.source(), from.destination(), to.source(), to.destination()];
-        if !entry.is_in_use(&gate, now) || !args.filter.admits(&ends) {
+        if !entry.is_in_use(&gate, now) || !filter.admits(&ends) {
             return Ok(());
         }
         let flow = state.maps.flows.get(&entry.flow)?.unwrap_or_else(Flow::zeroed);
-        if ports.as_ref().is_some_and(|ports| !ports.contains(&flow.service)) {
+        if ports.is_some_and(|ports| !ports.contains(&flow.service)) {
             return Ok(());
         }
-        let expires_in_seconds = seconds(entry.lease_end.since(now));
+        let expires_in_seconds = Some(seconds(entry.lease_end.since(now)));
         listing.push(FlowRow {
             kind: "fast_path".into(),
             protocol: format!("{:?}", from.proto),
@@ -178,9 +234,8 @@ pub fn run(args: &Args) -> Result<()> {
             state: if from.proto == Proto::TCP { "established" } else { "stream" },
             engine: engine(false),
             from_outside: flow.flags.contains(FlowFlags::EXTERNAL),
-            age_seconds: 0,
+            age_seconds: Some(0),
             expires_in_seconds,
         })
-    })?;
-    Ok(listing.flush()?)
+    })
 }

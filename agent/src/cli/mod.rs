@@ -11,7 +11,9 @@ mod node;
 mod objects;
 mod output;
 mod services;
+mod signals;
 mod state;
+mod top;
 mod trace;
 mod view;
 
@@ -45,6 +47,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Say what would become of a new connection, and why
     Explain(explain::Args),
+    /// Show where Services' traffic goes, live
+    Top(top::Args),
     /// List the Services that the kernel serves, with their backends
     Services(services::Args),
     /// List the flows that the kernel tracks
@@ -64,7 +68,7 @@ pub fn main() -> ExitCode {
     match dispatch(Cli::parse().command) {
         Ok(code) => code,
         Err(error) => {
-            eprintln!("sluice: {error:#}");
+            output::warn(format_args!("{error:#}"));
             ExitCode::FAILURE
         }
     }
@@ -83,6 +87,7 @@ fn dispatch(command: Command) -> Result<ExitCode> {
         Command::Cleanup(args) => cleanup::run(&args)?,
         Command::Doctor(args) => return doctor::run(&args),
         Command::Explain(args) => unless_unread(explain::run(&args))?,
+        Command::Top(args) => unless_unread(top::run(&args))?,
         Command::Services(args) => unless_unread(services::run(&args))?,
         Command::Flows(args) => unless_unread(flows::run(&args))?,
         Command::Node(args) => unless_unread(node::run(&args))?,

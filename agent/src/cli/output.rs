@@ -3,13 +3,14 @@
 use std::{
     fmt::{Debug, Display},
     io::{self, BufWriter, Write},
+    net::SocketAddr,
     time::Duration,
 };
 
 use serde::Serialize;
 
-use crate::text::lowercase;
 pub use crate::text::{abridged, joined};
+use crate::text::{lowercase, printable, steers_terminal};
 
 pub trait Row: Serialize {
     const TITLES: &[&str];
@@ -67,25 +68,40 @@ pub fn write_aligned(
     lines: &[Vec<String>],
     widths: &mut Vec<usize>,
 ) -> io::Result<()> {
+    let len = |cell: &String| cell.chars().count();
     for line in lines {
         widths.resize(widths.len().max(line.len()), 0);
-        widths.iter_mut().zip(line).for_each(|(width, cell)| *width = cell.len().max(*width));
+        widths.iter_mut().zip(line).for_each(|(width, cell)| *width = len(cell).max(*width));
     }
     let mut text = String::new();
     for line in lines {
         text.clear();
         for (cell, width) in line.iter().zip(widths.iter()) {
-            text.extend(cell.chars().map(|c| if c.is_control() { '?' } else { c }));
-            text.extend(std::iter::repeat_n(' ', width + 2 - cell.len()));
+            text += &printable(cell);
+            text.extend(std::iter::repeat_n(' ', width + 2 - len(cell)));
         }
         writeln!(out, "{}", text.trim_end())?;
     }
     Ok(())
 }
 
+/// JSON may hold some control characters as they are, and is read in terminals too.
 pub fn write_json(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
-    serde_json::to_writer(&mut *out, value)?;
+    let text = serde_json::to_string(value)?;
+    for run in text.split_inclusive(steers_terminal) {
+        let mut chars = run.chars();
+        match chars.next_back().filter(|&last| steers_terminal(last)) {
+            Some(last) => write!(out, "{}\\u{:04x}", chars.as_str(), u32::from(last))?,
+            None => out.write_all(run.as_bytes())?,
+        }
+    }
     out.write_all(b"\n")
+}
+
+/// A line on standard error.
+pub fn warn(message: impl Display) {
+    let lines = joined(message.to_string().lines().map(printable), "\n  ");
+    let _ = writeln!(io::stderr(), "sluice: {lines}");
 }
 
 /// The cells of one line.
@@ -109,6 +125,15 @@ pub fn word(choice: impl Debug) -> String {
         "aliased" => "head".into(),
         "node_port_snat" => "relay".into(),
         _ => name,
+    }
+}
+
+pub fn rewritten(source: Option<SocketAddr>, destination: Option<SocketAddr>) -> String {
+    match (source, destination) {
+        (None, None) => "-".into(),
+        (None, Some(destination)) => format!("to {destination}"),
+        (Some(source), None) => format!("from {source}"),
+        (Some(source), Some(destination)) => format!("from {source} to {destination}"),
     }
 }
 
@@ -153,5 +178,13 @@ mod tests {
         write_aligned(&mut out, &[cells!["A", "B"], cells!["long", "\x1b"]], &mut widths).unwrap();
         write_aligned(&mut out, &[cells!["x", "y"]], &mut widths).unwrap();
         assert_eq!(String::from_utf8(out).unwrap(), "A     B\nlong  ?\nx     y\n");
+    }
+
+    #[test]
+    fn json_escapes_what_would_steer_a_terminal_and_keeps_its_value() {
+        let (name, mut out) = ("é\x1b[2J\u{9b}2J\u{202e}x\x7f", Vec::new());
+        write_json(&mut out, &name).unwrap();
+        assert_eq!(out, "\"é\\u001b[2J\\u009b2J\\u202ex\\u007f\"\n".as_bytes());
+        assert_eq!(serde_json::from_slice::<String>(&out).unwrap(), name);
     }
 }

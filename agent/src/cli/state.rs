@@ -1,10 +1,10 @@
 //! The pinned state.
 
-use std::{collections::HashMap, io, net::IpAddr};
+use std::{collections::HashMap, io, net::IpAddr, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sluice_ebpf::{
     BackendKey, BackendSet, Config, Endpoint, FrontendFlags, Membership, PortId, RangeKey, SetId,
     Ticks,
@@ -12,8 +12,8 @@ use sluice_ebpf::{
 
 use super::common::Common;
 use crate::{
-    dataplane::{Maps, PinDir, flows::now, sys},
-    host::Kernel,
+    dataplane::{Maps, PinDir, cgroup, flows::now, sys},
+    host::{Kernel, Namespaces},
     plan::{fast_path::FastPath, notes::Notes},
 };
 
@@ -24,7 +24,7 @@ pub struct State {
 }
 
 /// One port of a Service.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ServiceName {
     /// `namespace/name`, unless the Service is gone or there is none.
@@ -80,13 +80,29 @@ impl State {
         Ok(sets)
     }
 
-    /// Links, routes and rules mean something only in the network namespace that the maps describe.
     pub fn network(&self) -> Result<Kernel> {
+        self.check_namespace()?;
+        Kernel::read()
+    }
+
+    /// Links, routes and sockets mean something only in the network namespace that the maps describe.
+    fn check_namespace(&self) -> Result<()> {
         ensure!(
             self.config.host_netns == 0 || self.config.host_netns == sys::netns_cookie()?,
             "this is not the node's network namespace; run the command in the agent's pod, or on the node itself"
         );
-        Kernel::read()
+        Ok(())
+    }
+
+    /// Where the socket programs are attached. In the agent's pod and on the node, it has different paths.
+    pub fn cgroup_root(&self) -> Result<PathBuf> {
+        let given = self.notes().ok().and_then(|notes| notes.cgroup_root);
+        cgroup::root(given.as_deref().filter(|root| root.exists()))
+    }
+
+    pub fn pod_namespaces(&self) -> Result<Namespaces> {
+        self.check_namespace()?;
+        Ok(Namespaces::below(&self.cgroup_root()?)?)
     }
 
     /// `None` while the programs have the agent's permission to use it.

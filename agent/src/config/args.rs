@@ -252,9 +252,12 @@ pub(super) struct PortArgs {
     pub sync_period: Option<Duration>,
     #[arg(long, hide = true, value_parser = parse::duration)]
     pub ipvs_sync_period: Option<Duration>,
-    /// Count connections per Service
+    /// Measure each Service's connections, bytes and handshakes
     #[arg(long, switch = true)]
     pub per_service_metrics: Option<bool>,
+    /// The most Service ports that get series of their own [default: 1000]
+    #[arg(long, value_name = "N")]
+    pub per_service_metrics_limit: Option<u32>,
 }
 
 #[derive(Args, Clone, Debug, Default)]

@@ -88,6 +88,7 @@ pub struct Settings {
     pub bind_address_hard_fail: bool,
     pub sync_period: Duration,
     pub per_service_metrics: bool,
+    pub per_service_metrics_limit: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
@@ -236,6 +237,7 @@ impl Settings {
             bind_address_hard_fail: on(ports.bind_address_hard_fail),
             sync_period: or_seconds(ports.sync_period, 30),
             per_service_metrics: on(ports.per_service_metrics),
+            per_service_metrics_limit: ports.per_service_metrics_limit.unwrap_or(1000),
         })
     }
 

@@ -2,17 +2,20 @@
 
 pub mod admit;
 pub mod cgroup;
+pub mod connections;
 pub mod flows;
 pub mod handoff;
 pub mod hooks;
 mod map;
 mod maps;
+pub mod meter;
 pub mod migration;
 mod pin_watch;
 pub mod pins;
 mod programs;
 mod recover;
 mod ring;
+mod sock_diag;
 pub mod sockets;
 pub mod start;
 pub mod sys;

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context, Result, anyhow, ensure};
 use aya::{
-    EbpfLoader, VerifierLogLevel,
+    Ebpf, EbpfLoader, VerifierLogLevel,
     programs::{Program, ProgramError, ProgramInfo},
 };
 use nix::{
@@ -21,7 +21,7 @@ use nix::{
     sys::utsname::uname,
     unistd::chroot,
 };
-use sluice_ebpf::{Flow, FlowOp, FlowOpKind, FlowOpResult, PreviousTable};
+use sluice_ebpf::{Capacity, Flow, FlowOp, FlowOpKind, FlowOpResult, MapSpec, PreviousTable};
 
 use super::{
     PinDir,
@@ -76,7 +76,7 @@ pub struct Programs {
 impl Programs {
     /// Most nodes never need these, and verifying them would double the time to start.
     fn is_on_demand(name: &str) -> bool {
-        Self::is_for_a_rare_link(name) || name.starts_with("switch_")
+        Self::is_for_a_rare_link(name) || name.starts_with("switch_") || name.starts_with("meter_")
     }
 
     fn is_for_a_rare_link(name: &str) -> bool {
@@ -196,15 +196,26 @@ pub fn is_preemptible() -> bool {
     uname().is_ok_and(|name| name.version().to_string_lossy().contains("PREEMPT_RT"))
 }
 
-fn verify_and_pin(
-    object: &[u8],
-    bindings: &Bindings,
-    dir: &Path,
-    is_wanted: impl Fn(&str) -> bool,
-) -> Result<()> {
+/// The built-in programs, not verified yet, with new maps in place of those in `own`.
+pub(super) fn load_unpinned(
+    pins: &PinDir,
+    mut bindings: Bindings,
+    own: &[MapSpec],
+) -> Result<Ebpf> {
+    bindings.maps.retain(|symbol, _| own.iter().all(|map| map.symbol != *symbol));
+    let mut loader = loader_without_kernel_btf(pins.path());
+    for map in own {
+        if let Capacity::Exactly(entries) = map.capacity {
+            loader.map_max_entries(map.symbol, entries);
+        }
+    }
+    make_maps(loader, OBJECT, &bindings)
+}
+
+fn make_maps(loader: EbpfLoader<'_>, object: &[u8], bindings: &Bindings) -> Result<Ebpf> {
     let previous = u32::from(bindings.previous.0);
     let preemptible = u32::from(is_preemptible());
-    let mut loader = loader_without_kernel_btf(dir);
+    let mut loader = loader;
     loader
         .verifier_log_level(VerifierLogLevel::default())
         .override_global("PREVIOUS_TABLE", &previous, true)
@@ -217,11 +228,20 @@ fn verify_and_pin(
             loader.map_max_entries(name, *size);
         }
     }
-    let mut ebpf = loader.load(object).map_err(|error| {
+    loader.load(object).map_err(|error| {
         let error = anyhow::Error::from(error);
         let advice = advice(error.chain().find_map(|cause| cause.downcast_ref()));
         error.context(format!("cannot create the BPF maps: {advice}"))
-    })?;
+    })
+}
+
+fn verify_and_pin(
+    object: &[u8],
+    bindings: &Bindings,
+    dir: &Path,
+    is_wanted: impl Fn(&str) -> bool,
+) -> Result<()> {
+    let mut ebpf = make_maps(loader_without_kernel_btf(dir), object, bindings)?;
     for (name, program) in ebpf.programs_mut().filter(|(name, _)| is_wanted(name)) {
         let loaded = match program {
             Program::SchedClassifier(program) => program.load(),
@@ -266,7 +286,7 @@ fn advice(error: Option<&std::io::Error>) -> &'static str {
     }
 }
 
-fn explain(name: &str, error: ProgramError) -> anyhow::Error {
+pub(super) fn explain(name: &str, error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else {
         return anyhow!(error).context(format!("cannot load the program {name}"));
     };

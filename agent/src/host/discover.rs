@@ -25,6 +25,7 @@ pub fn topology(kernel: &Kernel, facts: &Facts<'_>) -> Topology {
         devices: layout.devices(),
         behind_overlay: behind_overlay(kernel, &routing, facts),
         routed_to_nodes: layout.routed_to_nodes(),
+        routes_by_pod_cidr: layout.routes_by_pod_cidr(),
         host_addresses,
         ..Topology::default()
     };

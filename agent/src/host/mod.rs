@@ -11,6 +11,7 @@ pub mod forwarding;
 pub mod ipsec;
 mod kernel;
 mod modules;
+mod namespace;
 pub mod nat_probe;
 pub mod netfilter;
 pub(crate) mod netlink;
@@ -30,6 +31,7 @@ mod watcher;
 
 pub use discover::topology;
 pub use kernel::{Action, Address, Kernel, Link, LinkKind, Rule};
+pub use namespace::{Namespace, Namespaces};
 pub use pod_cidr::pods_outside_pod_cidr;
 pub use pod_routes::{POD_ROUTE_PROTOCOL, PodRoutes, remove_pod_routes};
 pub use roles::follow_pod_links;

@@ -106,6 +106,21 @@ impl<'a> Layout<'a> {
         self.peers.ranges(self.kernel).filter(|&range| !self.pods.covers(range)).collect()
     }
 
+    /// A CNI with an IPAM of its own routes blocks or single pods to other Nodes. Calico also has a blackhole route for
+    /// each block of this node's, which shows it before any other node has a pod.
+    pub fn routes_by_pod_cidr(&self) -> bool {
+        let pod_cidrs = self.facts.nodes.values().flat_map(|node| &node.pod_cidrs);
+        let pod_cidrs = BTreeSet::from_iter(pod_cidrs.map(IpNet::trunc));
+        let own_blocks = self.kernel.all_routes().filter(|(key, hop)| {
+            hop.kind == RouteKind::DeadEnd
+                && self.pods.covers(key.destination)
+                && !self.facts.cluster_cidrs.contains(&key.destination)
+        });
+        let mut ranges =
+            self.peers.ranges(self.kernel).chain(own_blocks.map(|(key, _)| key.destination));
+        ranges.all(|range| pod_cidrs.contains(&range))
+    }
+
     fn destinations_of(&self, index: u32) -> Destinations {
         self.destinations.get(&index).copied().unwrap_or_default()
     }

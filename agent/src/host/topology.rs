@@ -41,6 +41,8 @@ pub struct Topology {
     pub behind_overlay: BTreeSet<IpAddr>,
     /// Ranges outside the cluster CIDRs and podCIDRs that are routed to another Node, directly or through an overlay.
     pub routed_to_nodes: BTreeSet<IpNet>,
+    /// Nothing shows that the CNI announces its pods' addresses, so other nodes may route to them by podCIDR alone.
+    pub routes_by_pod_cidr: bool,
     pub warnings: Vec<Warning>,
 }
 

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use hyper::{Request, Response, server::conn::http1, service::service_fn};
+use hyper::{Request, Response, http::request::Parts, server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit};
 use tokio::{net::TcpStream, task::AbortHandle, time::timeout};
@@ -23,8 +23,8 @@ const MAX_HEADER_BYTES: usize = 16 << 10;
 const MAX_SILENT: usize = 8192;
 const MAX_ACTIVE: usize = 128;
 
-/// Answers a request for a path, whatever its method.
-pub type Handler = Arc<dyn Fn(&str) -> Response<String> + Send + Sync>;
+/// Answers a request, whatever its method.
+pub type Handler = Arc<dyn Fn(&Parts) -> Response<String> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct Connections {
@@ -53,7 +53,7 @@ impl Connections {
 
 async fn answer(stream: TcpStream, handler: Handler) {
     let respond =
-        move |request: Request<_>| ready(Ok::<_, Infallible>(handler(request.uri().path())));
+        move |request: Request<_>| ready(Ok::<_, Infallible>(handler(&request.into_parts().0)));
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(HEADER_TIMEOUT)

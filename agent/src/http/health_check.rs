@@ -6,7 +6,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use hyper::Response;
+use hyper::{Response, http::request::Parts};
 use serde_json::json;
 
 use super::{
@@ -87,22 +87,20 @@ impl HealthCheckPorts {
     fn open(&self, addr: SocketAddr, service: &Name, check: &Arc<Mutex<HealthCheck>>) -> Listener {
         let handler = {
             let (service, check, health) = (service.clone(), check.clone(), self.health.clone());
-            Arc::new(move |_: &str| {
+            Arc::new(move |_: &Parts| {
                 let count = lock(&check).local_endpoints.get(&Family::of(addr.ip())).copied();
                 answer(&service, count.unwrap_or(0), health.is_fit())
             })
         };
         let mut listener = Listener::new(addr, Wildcard::OwnFamily);
-        listener.start(handler, self.connections.clone(), |error| {
-            self.reporter.report(Problem {
-                kind: Kind::Service,
-                name: service.clone(),
-                uid: lock(check).uid.clone(),
-                reason: "FailedToStartServiceHealthcheck",
-                message: format!(
-                    "cannot listen on healthCheckNodePort {addr}: {error}; free the port on that node"
-                ),
-            });
+        listener.start(handler, self.connections.clone(), &self.reporter, |error| Problem {
+            kind: Kind::Service,
+            name: service.clone(),
+            uid: lock(check).uid.clone(),
+            reason: "FailedToStartServiceHealthcheck",
+            message: format!(
+                "cannot listen on healthCheckNodePort {addr}: {error}; free the port on that node"
+            ),
         });
         listener
     }

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use super::connections::{Connections, Handler};
-use crate::sync::lock;
+use crate::{model::Problem, sync::lock, telemetry::report::Reporter};
 
 const RETRY: Duration = Duration::from_millis(100);
 
@@ -52,20 +52,27 @@ impl Listener {
         self.port.bind()
     }
 
-    /// Binds at once if the port is free. Otherwise it calls `taken` once and keeps retrying.
+    /// Binds at once if the port is free. Otherwise it keeps retrying, and the problem that `taken` describes stands
+    /// until it succeeds or is dropped.
     pub(super) fn start(
         &mut self,
         handler: Handler,
         connections: Connections,
-        taken: impl FnOnce(io::Error),
+        reporter: &Reporter,
+        taken: impl FnOnce(io::Error) -> Problem,
     ) {
-        let bound = self.bind().map_err(taken).is_ok();
+        let trouble = self.bind().err().map(|error| {
+            // A listener that replaces another may start before that one's task has ended.
+            let topic = format!("{} {}", self.port.addr, fastrand::u64(..));
+            reporter.set_standing(&topic, [taken(error)]);
+            PortTaken { reporter: reporter.clone(), topic }
+        });
         let port = self.port.clone();
         let task = tokio::spawn(async move {
             while port.bind().is_err() {
                 sleep(RETRY).await;
             }
-            if !bound {
+            if let Some(_ended) = trouble {
                 tracing::info!("now listening on {}", port.addr);
             }
             loop {
@@ -81,6 +88,18 @@ impl Listener {
             }
         });
         self.task = Some(task.abort_handle());
+    }
+}
+
+/// A standing problem, which ends when this is dropped.
+struct PortTaken {
+    reporter: Reporter,
+    topic: String,
+}
+
+impl Drop for PortTaken {
+    fn drop(&mut self) {
+        self.reporter.set_standing(&self.topic, []);
     }
 }
 

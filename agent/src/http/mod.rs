@@ -8,7 +8,7 @@ mod response;
 
 use std::sync::Arc;
 
-use ::http::StatusCode;
+use ::http::{StatusCode, header::ACCEPT};
 use anyhow::{Context, Result};
 use connections::{Connections, Handler};
 pub use health::{Health, Trouble};
@@ -17,7 +17,10 @@ pub use listener::Listener;
 use listener::Wildcard;
 use response::{JSON, TEXT, respond};
 
-use crate::{config::Settings, telemetry::metrics};
+use crate::{
+    config::Settings,
+    telemetry::{metrics::Format, report::Reporter},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Port {
@@ -32,7 +35,12 @@ pub enum Port {
 /// Serves a port until the listener is dropped. `None` means that the settings turn it off.
 ///
 /// A port that is taken is retried, unless `--bind-address-hard-fail` makes that an error.
-pub fn serve(port: Port, settings: &Settings, health: &Health) -> Result<Option<Listener>> {
+pub fn serve(
+    port: Port,
+    settings: &Settings,
+    health: &Health,
+    reporter: &Reporter,
+) -> Result<Option<Listener>> {
     let (addr, flag) = match port {
         Port::Healthz => (settings.healthz_bind_address, "--healthz-bind-address"),
         Port::Metrics => (settings.metrics_bind_address, "--metrics-bind-address"),
@@ -42,12 +50,14 @@ pub fn serve(port: Port, settings: &Settings, health: &Health) -> Result<Option<
     let health = health.clone();
     let configz = serde_json::to_string(&std::collections::BTreeMap::from([("sluice", settings)]));
     let configz = configz.unwrap_or_else(|error| serde_json::json!(error.to_string()).to_string());
-    let handler: Handler = Arc::new(move |path| match (port, path) {
+    let handler: Handler = Arc::new(move |request| match (port, request.uri.path()) {
         (Port::Healthz, "/healthz") => health.healthz(),
         (Port::Healthz | Port::Probe, "/livez") => health.livez(),
         (Port::Healthz | Port::Probe, "/readyz") => health.readyz(),
         (Port::Metrics, "/metrics") => {
-            respond(true, metrics::CONTENT_TYPE, health.metrics().encode())
+            let accepted = request.headers.get(ACCEPT).and_then(|value| value.to_str().ok());
+            let format = Format::accepted_by(accepted.unwrap_or_default());
+            respond(true, format.content_type(), health.metrics().encode_as(format))
         }
         (Port::Metrics, "/healthz") => respond(true, TEXT, "ok".into()),
         (Port::Metrics, "/proxyMode") => respond(true, TEXT, "ebpf".into()),
@@ -59,13 +69,14 @@ pub fn serve(port: Port, settings: &Settings, health: &Health) -> Result<Option<
         }
     });
 
-    let advice = format!("cannot listen on {addr}: free the port or change {flag}");
     let mut listener = Listener::new(addr, Wildcard::BothFamilies);
     if settings.bind_address_hard_fail {
-        listener.bind().context(advice.clone())?;
+        let advice = || format!("cannot listen on {addr}: free the port or change {flag}");
+        listener.bind().with_context(advice)?;
     }
-    listener.start(handler, Connections::default(), move |error| {
-        tracing::warn!(%error, "{advice}; retrying");
+    listener.start(handler, Connections::default(), reporter, |error| {
+        let message = format!("cannot listen on {addr}: {error}; free the port or change {flag}");
+        reporter.node_problem("PortUnavailable", message)
     });
     Ok(Some(listener))
 }

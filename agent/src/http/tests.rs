@@ -61,7 +61,8 @@ async fn each_port_serves_its_own_paths() {
     ] {
         let (_, addr) = taken(1);
         let (settings, health) = setup(&[flag, &addr.to_string()]);
-        let _listener = serve(port, &settings, &health).unwrap();
+        let _listener =
+            serve(port, &settings, &health, &Reporter::new(&settings, Metrics::new())).unwrap();
         for (path, mark) in paths.into_iter().zip(served.chars()) {
             let response = get(addr, path).await;
             let status = if mark == '+' { "HTTP/1.1 200" } else { "HTTP/1.1 404" };
@@ -75,9 +76,14 @@ async fn each_port_serves_its_own_paths() {
 async fn a_taken_port_is_retried_or_fatal() {
     let (holder, addr) = taken(2);
     let (mut settings, health) = setup(&["--healthz-bind-address", &addr.to_string()]);
-    let _listener = serve(Port::Healthz, &settings, &health).unwrap();
+    let _listener =
+        serve(Port::Healthz, &settings, &health, &Reporter::new(&settings, Metrics::new()))
+            .unwrap();
     settings.bind_address_hard_fail = true;
-    assert!(serve(Port::Healthz, &settings, &health).is_err());
+    assert!(
+        serve(Port::Healthz, &settings, &health, &Reporter::new(&settings, Metrics::new()))
+            .is_err()
+    );
     drop(holder);
     assert!(get(addr, "/healthz").await.contains("lastUpdated"));
 }

@@ -88,3 +88,9 @@ pub struct Problem {
     /// What is wrong and how to fix it.
     pub message: String,
 }
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}: {}", self.kind.as_str(), self.name, self.message)
+    }
+}

@@ -45,10 +45,17 @@ pub struct Notes {
     pub routed_to_nodes: Vec<IpNet>,
     /// Why a family is not masqueraded.
     pub unmasqueraded: BTreeMap<Family, String>,
-    /// The file of `--masquerade-config`, if it has been bad ever since the agent started.
-    pub unread_masquerade_file: Option<PathBuf>,
     /// The topology's, each as its reason and its message.
     pub warnings: Vec<(String, String)>,
+    /// What else the agent has reported and has not seen end, in the same form.
+    #[serde(default)]
+    pub problems: Vec<(String, String)>,
+    /// A kube-proxy serves the node.
+    #[serde(default)]
+    pub is_standing_by: bool,
+    /// `--cgroup-root`
+    #[serde(default)]
+    pub cgroup_root: Option<PathBuf>,
 }
 
 impl Notes {
@@ -80,7 +87,12 @@ impl Notes {
             links: lasting.map(|(&i, d)| (i, (d.role.to_string(), d.reason.clone()))).collect(),
             routed_to_nodes: topology.routed_to_nodes.iter().copied().collect(),
             unmasqueraded: unmasqueraded.iter().map(|(&f, &why)| (f, why.into())).collect(),
-            unread_masquerade_file: None,
+            problems: Vec::new(),
+            is_standing_by: false,
+            cgroup_root: settings
+                .cgroup_root
+                .as_ref()
+                .and_then(|root| std::path::absolute(root).ok()),
             warnings: (topology.warnings.iter())
                 .map(|warning| (warning.reason.into(), warning.message.clone()))
                 .collect(),
@@ -93,6 +105,7 @@ impl Notes {
         fit(&self).unwrap_or_else(|| {
             self.links.clear();
             self.routed_to_nodes.clear();
+            self.problems.truncate(16);
             fit(&self).unwrap_or_else(NoteText::zeroed)
         })
     }

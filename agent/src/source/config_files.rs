@@ -53,18 +53,22 @@ pub fn follow_masquerade_file(
     let flags = settings.masquerade_flags();
     let mut follower = Follower::new(&path, CONFIG_SETTLE);
     let first = masquerade::load(&path, flags);
-    let publish = move |loaded: Result<MasqueradeFile>| match loaded {
-        Ok(file) => {
+    let publish = move |loaded: Result<MasqueradeFile>| {
+        let problem = loaded.as_ref().err().map(|error| {
+            let message = format!(
+                "{}: {error:#}; correct the file, and until then masquerading stays as it was",
+                path.display()
+            );
+            reporter.node_problem("InvalidMasqueradeConfig", message)
+        });
+        reporter.set_standing("masquerade file", problem);
+        if let Ok(file) = loaded {
             tracing::info!(cidrs = file.non_masquerade.len(), "read {}", path.display());
             let file = Some(file);
             if *sender.borrow() != file {
                 sender.send_replace(file);
             }
         }
-        Err(error) => reporter.report_node(
-            "InvalidMasqueradeConfig",
-            format!("{}: {error:#}; masquerading stays as it was", path.display()),
-        ),
     };
     publish(first);
     receiver.mark_unchanged();

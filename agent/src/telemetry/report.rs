@@ -1,13 +1,16 @@
 //! Tells people about problems: a log line, a counter and a Warning event.
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap, HashSet},
     hash::{DefaultHasher, Hash, Hasher},
     sync::{Arc, Mutex},
     time::Duration,
 };
 
-use tokio::{sync::mpsc, time::Instant};
+use tokio::{
+    sync::{mpsc, watch},
+    time::Instant,
+};
 
 use crate::{
     config::Settings,
@@ -30,7 +33,11 @@ struct Shared {
     logged: Mutex<HashMap<u64, Instant>>,
     queue: mpsc::Sender<Problem>,
     events: Mutex<Option<mpsc::Receiver<Problem>>>,
+    standing: watch::Sender<Standing>,
 }
+
+/// The problems that have not ended, by the part of the agent that watches over them.
+pub type Standing = BTreeMap<String, Vec<Problem>>;
 
 impl Reporter {
     /// Events wait in a queue until `source::spawn` connects it to the API server.
@@ -42,6 +49,7 @@ impl Reporter {
             logged: Mutex::default(),
             queue,
             events: Mutex::new(Some(events)),
+            standing: watch::Sender::default(),
         }))
     }
 
@@ -49,8 +57,7 @@ impl Reporter {
     pub fn report(&self, problem: Problem) {
         self.0.metrics.problem(problem.reason);
         if self.should_log(&problem) {
-            let Problem { kind, name, reason, message, .. } = &problem;
-            tracing::warn!(reason, "{} {name}: {message}", kind.as_str());
+            tracing::warn!(reason = problem.reason, "{problem}");
             // If the queue is full, the event is dropped. The problem is still logged and counted.
             let _ = self.0.queue.try_send(problem);
         }
@@ -58,9 +65,31 @@ impl Reporter {
 
     /// Reports a problem with this node.
     pub fn report_node(&self, reason: &'static str, message: String) {
+        self.report(self.node_problem(reason, message));
+    }
+
+    pub fn node_problem(&self, reason: &'static str, message: String) -> Problem {
         // `kubectl describe node` looks for events whose UID is the Node's name.
         let (name, uid) = (self.0.node.clone(), self.0.node.name.clone());
-        self.report(Problem { kind: Kind::Node, name, uid, reason, message });
+        Problem { kind: Kind::Node, name, uid, reason, message }
+    }
+
+    /// Replaces what is wrong with `topic`, for `doctor`, and reports what is new.
+    pub fn set_standing(&self, topic: &str, problems: impl IntoIterator<Item = Problem>) {
+        let problems = Vec::from_iter(problems);
+        self.0.standing.send_if_modified(|standing| {
+            let old = standing.remove(topic).unwrap_or_default();
+            let known = HashSet::<_>::from_iter(&old);
+            let new = problems.iter().filter(|problem| !known.contains(problem));
+            new.for_each(|problem| self.report(problem.clone()));
+            let has_changed = old != problems;
+            standing.extend((!problems.is_empty()).then(|| (topic.into(), problems)));
+            has_changed
+        });
+    }
+
+    pub fn standing(&self) -> watch::Receiver<Standing> {
+        self.0.standing.subscribe()
     }
 
     pub(crate) fn take_events(&self) -> Option<mpsc::Receiver<Problem>> {

@@ -35,6 +35,7 @@ mod pressure;
 mod release;
 mod services;
 mod sockets;
+mod top;
 mod tunnels;
 
 fn main() -> anyhow::Result<std::process::ExitCode> {
@@ -71,6 +72,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         packet_path::all(),
         pod_network::all(),
         pressure::all(),
+        top::all(),
         tunnels::all(),
         pod_sockets::all(),
     ])

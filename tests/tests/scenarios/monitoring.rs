@@ -138,6 +138,16 @@ fn every_query_finds_its_series(c: &Cluster) {
 
     let (alerts, panels) = (test_alerts(c), dashboard_queries());
     assert!(!alerts.is_empty() && !panels.is_empty());
+    let page = node.agent.metrics("/metrics").unwrap();
+    assert_eq!(page.headers["content-type"], "text/plain; version=0.0.4; charset=utf-8");
+    assert!(page.body.contains("\nkubeproxy_sync_proxy_rules_no_local_endpoints_total{"));
+    let mut promtool = tools::command("promtool");
+    promtool.args(["check", "metrics"]);
+    node.check(promtool, &page.body);
+    let asking =
+        "curl -s -H 'Accept: application/openmetrics-text;version=1.0.0' 127.0.0.1:10249/metrics";
+    assert!(node.sh(format!("env -u http_proxy {asking}")).ends_with("# EOF\n"));
+
     for query in panels {
         expect(node, &query, true);
     }

@@ -13,7 +13,7 @@ use aya_ebpf::{
     },
     btf_maps::{ProgramArray, SkStorage},
     helpers,
-    programs::TcContext,
+    programs::{SkBuffContext, TcContext},
 };
 use bytemuck::Pod;
 use sluice_ebpf::{Event, Proto, Tuple, policy::ingress::HostSocket};
@@ -64,6 +64,18 @@ impl Skb {
     #[inline(always)]
     pub fn new(ctx: &TcContext) -> Self {
         Self(aya_ebpf::EbpfContext::as_ptr(ctx).cast())
+    }
+
+    /// At a cgroup's hook, where the kernel lets a program only read the packet and its socket.
+    #[inline(always)]
+    pub fn of_socket(ctx: &SkBuffContext) -> Self {
+        Self(aya_ebpf::EbpfContext::as_ptr(ctx).cast())
+    }
+
+    #[inline(always)]
+    pub fn socket_cookie(self) -> u64 {
+        // SAFETY: it takes no pointer but the context.
+        unsafe { helpers::bpf_get_socket_cookie(self.0.cast()) }
     }
 
     #[inline(always)]

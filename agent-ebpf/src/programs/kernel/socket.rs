@@ -78,6 +78,16 @@ impl<const V6: bool> SocketCall<V6> {
         (addr != peer.wildcard()).then_some(addr)
     }
 
+    /// Zero if the socket has none yet.
+    #[inline(always)]
+    pub fn bound_port(self) -> Port {
+        // SAFETY: as in `bound_address`.
+        unsafe {
+            let socket = ptr::read_volatile(&raw const (*self.0).__bindgen_anon_1.sk);
+            Port::new(ptr::read_volatile(&raw const (*socket).src_port) as u16)
+        }
+    }
+
     #[inline(always)]
     pub fn netns(self) -> u64 {
         // SAFETY: it takes no pointer but the context.
@@ -108,11 +118,7 @@ impl<const V6: bool> SocketCall<V6> {
     #[inline(never)]
     pub fn copy_from_subflow<V: Pod>(self, map: &SkStorage<V>) {
         let peer = self.address();
-        // SAFETY: as in `bound_address`.
-        let port = unsafe {
-            let socket = ptr::read_volatile(&raw const (*self.0).__bindgen_anon_1.sk);
-            Port::new(ptr::read_volatile(&raw const (*socket).src_port) as u16)
-        };
+        let port = self.bound_port();
         let own =
             Endpoint::new(self.bound_address(&peer.addr).unwrap_or_default(), port, peer.proto);
         self.with_socket(&Tuple::new(peer, own, Direction::INGRESS), |subflow| {

@@ -8,7 +8,7 @@ use super::{engine, fragment, host_route};
 use crate::{
     flows::{self, table},
     kernel::{Map, Skb, Verdict, unlikely},
-    maps, observe,
+    maps, meter, observe,
     packet::{Packet, Shape, checked_once, reject, rewrite},
 };
 
@@ -98,6 +98,9 @@ checked_once! {
         let Err(reason) = flows::open(skb, packet) else {
             if packet.flow.kind == FlowKind::SERVICE {
                 observe::count_connection(settings()?, &packet.record.port);
+                if meter::is_on() {
+                    meter::packets::opened(packet);
+                }
             }
             observe::note_packet(skb, packet, Event::opening(packet.flow.kind));
             return Ok(());

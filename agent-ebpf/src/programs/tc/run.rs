@@ -3,7 +3,7 @@
 use core::{hint::cold_path, mem::take};
 
 use sluice_ebpf::{
-    Config, Direction, Event, FlowFlags, FlowKey, Hook, Options, Port, PortId, Sender,
+    Config, Direction, Event, FlowFlags, FlowKey, Hook, Options, Port, PortId, Sender, TraceRecord,
 };
 
 use super::{
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     fast_path, flows,
     kernel::{Skb, Verdict, unlikely},
-    maps, observe,
+    maps, meter, observe,
     packet::{Framing, Packet, Sample, Shape, parse, scratch},
 };
 
@@ -65,6 +65,7 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
     }
     (packet.record.hook, packet.record.ifindex, packet.previous_port) =
         (hook, skb.ifindex(), Port(0));
+    packet.record.event = TraceRecord::PASSED;
 
     let may_bypass = hook.direction() == Direction::INGRESS
         && framing == Framing::Ethernet
@@ -72,7 +73,9 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
         && !is_sampled(skb, packet);
     if may_bypass && let Some(entry) = fast_path::find(skb, packet) {
         if fast_path::follow_record(skb, packet, entry) {
-            return fast_path::forward(skb, packet, entry);
+            let verdict = fast_path::forward(skb, packet, entry);
+            measure(skb, packet);
+            return verdict;
         }
         cold_path();
         fast_path::revoke(entry);
@@ -135,6 +138,7 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
         None => ingress::decide(skb, packet, config, hook),
     };
     let verdict = action::carry_out(skb, packet, config, action);
+    measure(skb, packet);
     if is_sampled(skb, packet) {
         let has_one_record = packet.sample.note_record(packet.flow.key, is_reply);
         if hook.direction() == Direction::EGRESS && framing == Framing::Ethernet {
@@ -145,6 +149,13 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
         }
     }
     verdict
+}
+
+#[inline(always)]
+fn measure(skb: Skb, packet: &mut Packet) {
+    if meter::is_on() {
+        let _ = meter::packets::handled(skb, packet);
+    }
 }
 
 /// A device's receive path takes a batch of packets through the ingress hook before it forwards any of them.

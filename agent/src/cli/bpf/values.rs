@@ -114,6 +114,16 @@ values! {
         "hop": flags(entry.hop),
         "ready": flags(entry.ready),
     });
+    MeterLease: |lease, _| json!({"on": monotonic().is_ok_and(|now| now.as_nanos() < lease.0.into())});
+    Meter: |meter, _| json!({
+        "opened": meter.opened,
+        "failed": meter.failed,
+        "requestBytes": meter.bytes[Sender::Client as usize],
+        "replyBytes": meter.bytes[Sender::Server as usize],
+        "handshakes": meter.handshakes,
+        "handshakeNanoseconds": meter.handshake_nanoseconds,
+    });
+    Handshake: |handshake, _| json!({"meter": handshake.meter.text(), "ageSeconds": idle(Tick::at(handshake.began))});
     Tick: |tick, _| json!({"secondsAgo": idle(*tick)});
     LiberalRequest: |_value, _| Value::Null;
     FlowSecret: |_value, _| json!("hidden");

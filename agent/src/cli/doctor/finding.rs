@@ -46,8 +46,7 @@ impl Finding {
     }
 
     pub fn from_problem(problem: &Problem) -> Self {
-        let message = format!("{} {}: {}", problem.kind.as_str(), problem.name, problem.message);
-        Self::from_message(Severity::Warning, problem.reason, &message)
+        Self::from_message(Severity::Warning, problem.reason, &problem.to_string())
     }
 
     pub fn quoting(self, rule: &impl ToString) -> Self {

@@ -45,14 +45,12 @@ pub(super) fn check(view: &View) -> Result<Vec<Finding>> {
             "start it, or see why it exits in its log",
         ));
     }
-    findings.extend(view.notes.unread_masquerade_file.iter().map(|file| {
-        let problem = format!("{} has not been valid since the agent started", file.display());
-        Finding::new(
-            Fault,
-            "InvalidMasqueradeConfig",
-            problem,
-            "correct it; the agent's log names the line",
-        )
+    let problems = view.notes.problems.iter();
+    findings.extend(problems.map(|(reason, message)| {
+        // Without these, traffic still flows.
+        let is_minor = ["PortUnavailable", "TrafficNotMeasured", "NodeNotDirectlyConnected"]
+            .contains(&&**reason);
+        Finding::from_message(if is_minor { Warning } else { Fault }, reason, message)
     }));
     // Without the Nodes, the agent's last topology knows more than a new one.
     let recorded = view.notes.warnings.iter().filter(|_| view.cluster().is_none());

@@ -1,5 +1,6 @@
 //! Prometheus metrics. The `kubeproxy_` and `rest_client_` series keep existing dashboards working.
 
+mod format;
 mod process;
 mod staleness;
 
@@ -20,12 +21,12 @@ use prometheus_client::{
 };
 pub use staleness::Staleness;
 
+pub use self::format::Format;
+
 use crate::{
     model::{Family, Kind},
     sync::lock,
 };
-
-pub const CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 type By<const N: usize, M> = Labelled<[(&'static str, String); N], M>;
 type Histograms<const N: usize> = By<N, Histogram>;
@@ -145,7 +146,7 @@ impl Metrics {
             ),
             no_local_endpoints: add(
                 r,
-                "kubeproxy_sync_proxy_rules_no_local_endpoints_total",
+                format::GAUGE_NAMED_TOTAL,
                 "Service ports with a Local policy and no endpoint on this node",
             ),
             service_changes: Changes::new(r, "service"),
@@ -176,11 +177,14 @@ impl Metrics {
     }
 
     /// Every series, in the format of [`CONTENT_TYPE`].
+    #[cfg(test)]
     pub fn encode(&self) -> String {
-        use prometheus_client::encoding::text::encode;
+        self.encode_as(Format::OpenMetrics)
+    }
+
+    pub fn encode_as(&self, format: Format) -> String {
         let mut text = String::new();
-        if encode(&mut text, &lock(&self.0.registry)).is_err() {
-            // The text now lacks its `# EOF` line, so Prometheus refuses it and marks the scrape failed.
+        if format.encode(&mut text, &lock(&self.0.registry)).is_err() {
             tracing::error!("a metrics collector failed");
         }
         text

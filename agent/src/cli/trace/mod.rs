@@ -3,36 +3,30 @@
 //! Tracing is on for as long as this command renews its lease. One thread renews it and another prints, so a slow
 //! reader costs records, which are counted, and never the lease or the answer to Ctrl-C.
 
+pub mod line;
+
 use std::{
     fs::{File, TryLockError},
     io::{self, BufWriter, Write},
-    net::SocketAddr,
-    os::fd::AsFd,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
     },
     thread,
-    time::{Duration, Instant, SystemTime},
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, bail, ensure};
-use nix::{
-    poll::{PollFd, PollFlags, poll},
-    sys::{
-        signal::{SigSet, Signal},
-        signalfd::SignalFd,
-    },
-};
-use serde::Serialize;
-use sluice_ebpf::{Event, EventClass, Hook, Port, TraceFilter, TraceRecord};
+use nix::sys::signalfd::SignalFd;
+use sluice_ebpf::{Event, Port, TraceFilter, TraceRecord};
 
+use self::line::{Line, boot_time};
 use super::{
     common::Common,
     filter::{Filter, service_ports},
-    flows::Ends,
-    output::{cells, or_dash, word, write_aligned, write_json},
-    state::{ServiceName, State},
+    output::{write_aligned, write_json},
+    signals::{is_readable, stop_signals},
+    state::State,
 };
 use crate::{
     config::parse,
@@ -41,11 +35,10 @@ use crate::{
 
 /// How long tracing outlasts a tracer that was killed.
 const LEASE: Duration = Duration::from_secs(3);
-const TURN_MILLISECONDS: u8 = 100;
+/// How often the lease is renewed.
+const TURN: Duration = Duration::from_millis(100);
 /// How long the last records may take to print.
 const LAST_WORDS: Duration = Duration::from_secs(1);
-const TITLES: [&str; 9] =
-    ["TIME", "HOOK", "LINK", "EVENT", "PROTO", "SOURCE", "DESTINATION", "REWRITTEN", "SERVICE"];
 /// Enough for IPv4. A wider cell widens its column from then on.
 const WIDTHS: [usize; 9] = [15, 11, 11, 23, 5, 21, 21, 26, 0];
 
@@ -81,10 +74,7 @@ pub fn run(args: Args) -> Result<()> {
     let state = State::open(&args.common)?;
     let filter = kernel_filter(&args, &state)?;
     let _turn = take_turn(&state)?;
-    // Blocked before there is a second thread, these reach only the descriptor.
-    let signals = SigSet::from_iter([Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
-    signals.thread_block()?;
-    let signals = SignalFd::new(&signals)?;
+    let signals = stop_signals()?;
 
     state.maps.trace_filter.put(&0, &filter)?;
     let mut buffer = Ring::open(&state.maps.trace)?;
@@ -138,7 +128,7 @@ fn kernel_filter(args: &Args, state: &State) -> Result<TraceFilter> {
 }
 
 /// There is one filter and one buffer. The kernel releases the lock however the tracer ends.
-fn take_turn(state: &State) -> Result<File> {
+pub fn take_turn(state: &State) -> Result<File> {
     let dir = File::open(state.pins.maps())?;
     match dir.try_lock() {
         Ok(()) => Ok(dir),
@@ -146,14 +136,6 @@ fn take_turn(state: &State) -> Result<File> {
             bail!("another `sluice trace` is running on this node; stop it first")
         }
         Err(TryLockError::Error(error)) => Err(error).context("cannot lock the trace buffer"),
-    }
-}
-
-/// Waits for one turn at most.
-fn is_readable(file: impl AsFd) -> io::Result<bool> {
-    match poll(&mut [PollFd::new(file.as_fd(), PollFlags::POLLIN)], TURN_MILLISECONDS) {
-        Err(nix::Error::EINTR) => Ok(false),
-        ready => Ok(ready? > 0),
     }
 }
 
@@ -171,7 +153,7 @@ impl Tracer {
         renew()?;
         let _ = writeln!(io::stderr(), "tracing; Ctrl-C stops");
         let started = Instant::now();
-        while !is_readable(signals)?
+        while !is_readable(signals, TURN)?
             && !is_done()
             && self.args.duration.is_none_or(|duration| started.elapsed() < duration)
         {
@@ -182,9 +164,8 @@ impl Tracer {
 
     fn print(&self, mut buffer: Ring<TraceRecord>) -> io::Result<()> {
         let (mut out, mut widths) = (BufWriter::new(io::stdout()), WIDTHS.to_vec());
-        let boot =
-            SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().saturating_sub(monotonic()?);
-        let mut titles = (!self.args.common.json).then(|| TITLES.map(String::from).to_vec());
+        let boot = boot_time()?;
+        let mut titles = (!self.args.common.json).then(|| Line::TITLES.map(String::from).to_vec());
         loop {
             let is_over = self.is_over.load(Relaxed);
             while let Some(record) = buffer.pop() {
@@ -203,83 +184,7 @@ impl Tracer {
             if is_over {
                 return Ok(());
             }
-            is_readable(&buffer)?;
+            is_readable(&buffer, TURN)?;
         }
     }
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Line {
-    unix_microseconds: u64,
-    hook: String,
-    link: Option<String>,
-    class: &'static str,
-    event: &'static str,
-    protocol: String,
-    /// A socket has none yet.
-    source: Option<SocketAddr>,
-    destination: SocketAddr,
-    new_source: Option<SocketAddr>,
-    new_destination: Option<SocketAddr>,
-    #[serde(flatten)]
-    name: ServiceName,
-    #[serde(skip)]
-    change: String,
-}
-
-impl Line {
-    fn new(state: &State, record: &TraceRecord, boot: Duration) -> Option<Self> {
-        let event = *Event::ALL.get(usize::from(record.event))?;
-        let before = Ends::of(&record.before);
-        let after =
-            if event.class() == EventClass::Drop { before } else { Ends::of(&record.after) };
-        let is_packet = record.hook != Hook::SOCKET;
-        Some(Self {
-            unix_microseconds: (boot + Duration::from_nanos(record.time)).as_micros() as u64,
-            hook: word(record.hook),
-            link: is_packet.then(|| link_name(record.ifindex)),
-            class: match event.class() {
-                EventClass::Translation => "translation",
-                EventClass::Flow => "flow",
-                EventClass::Drop => "drop",
-                EventClass::Notice => "notice",
-            },
-            event: event.name(),
-            protocol: format!("{:?}", record.before.proto),
-            source: is_packet.then_some(before.source),
-            destination: before.destination,
-            new_source: Some(after.source).filter(|&source| source != before.source),
-            new_destination: Some(after.destination).filter(|&to| to != before.destination),
-            name: state.name(record.port),
-            change: before.change(&after),
-        })
-    }
-
-    fn cells(&self) -> Vec<String> {
-        let (seconds, micros) =
-            (self.unix_microseconds / 1_000_000, self.unix_microseconds % 1_000_000);
-        let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-        let verb = match self.class {
-            "drop" => "drop ",
-            "flow" => "open ",
-            _ => "",
-        };
-        cells![
-            format!("{hour:02}:{minute:02}:{second:02}.{micros:06}"),
-            self.hook,
-            or_dash(self.link.as_ref()),
-            format!("{verb}{}", self.event),
-            self.protocol,
-            or_dash(self.source),
-            self.destination,
-            self.change,
-            self.name,
-        ]
-    }
-}
-
-fn link_name(index: u32) -> String {
-    let name = nix::net::if_::if_indextoname(index).ok().and_then(|name| name.into_string().ok());
-    name.filter(|name| !name.is_empty()).unwrap_or_else(|| format!("#{index}"))
 }
