@@ -22,6 +22,8 @@ spec:
       serviceAccountName: sluice
       priorityClassName: system-node-critical
       hostNetwork: true
+      # `flows`, `top` and `explain` find pods' network namespaces through their processes.
+      hostPID: true
       # Cluster DNS is a Service, so it cannot help to find the API server.
       dnsPolicy: Default
       enableServiceLinks: false
@@ -68,7 +70,8 @@ spec:
           volumeMounts:
             # Bidirectional, so that a bpffs that the agent mounts is the node's and outlives the pod.
             - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
-            - {name: cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
+            # Writable, so that `explain --probe` can join a pod's cgroup.
+            - {name: cgroup, mountPath: /host/sys/fs/cgroup}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             - {name: kubeadm, mountPath: /etc/kubeadm, readOnly: true}
             - {name: kubelet-kubeconfig, mountPath: /host/kubelet.conf, readOnly: true}

@@ -52,6 +52,20 @@ impl Host {
         )
     }
 
+    pub fn get_accepting(
+        &self,
+        server: impl Into<SocketAddr>,
+        path: &str,
+        accept: &str,
+    ) -> Result<Response> {
+        let request =
+            Request::get(format!("http://{}{path}", server.into())).header("accept", accept);
+        self.send(
+            client(crate::wait::stretched(Duration::from_secs(2))),
+            request.body(String::new())?,
+        )
+    }
+
     pub(crate) fn send(&self, client: ureq::Agent, request: Request<String>) -> Result<Response> {
         self.run(move || {
             let (head, mut body) = client.run(request)?.into_parts();

@@ -10,6 +10,8 @@ mod flows;
 mod node;
 mod objects;
 mod output;
+mod plugin;
+mod pod_network;
 mod services;
 mod signals;
 mod state;
@@ -65,7 +67,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     agent::allow_many_files();
-    match dispatch(Cli::parse().command) {
+    match if plugin::is_called() { plugin::run() } else { dispatch(Cli::parse().command) } {
         Ok(code) => code,
         Err(error) => {
             output::warn(format_args!("{error:#}"));

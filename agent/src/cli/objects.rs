@@ -1,6 +1,6 @@
 //! The cluster's objects, for the commands that compare the kernel's state with them.
 
-use std::time::Duration;
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 
@@ -27,10 +27,12 @@ pub struct ClusterArgs {
 }
 
 pub struct Objects {
-    /// Its pods are this node's.
+    /// In a large cluster, its pods are only this node's.
     pub cluster: Cluster,
     pub surroundings: Surroundings,
     pub problems: Vec<Problem>,
+    /// Each endpoint's `nodeName`.
+    pub node_names: HashMap<IpAddr, Arc<str>>,
 }
 
 impl ClusterArgs {
@@ -40,11 +42,8 @@ impl ClusterArgs {
         }
         let given = self.source.clone().resolve();
         let is_given = given != ObjectSource::Api(ApiAccess::default());
-        let listing = source::snapshot(
-            if is_given { &given } else { &notes.source },
-            &notes.node_name,
-            false,
-        );
+        let listing =
+            source::snapshot(if is_given { &given } else { &notes.source }, &notes.node_name);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let snapshot =
             runtime.block_on(async { tokio::time::timeout(self.api_timeout, listing).await });
@@ -68,6 +67,11 @@ impl ClusterArgs {
             exempt_addresses: notes.exempt_addresses.clone(),
             nodeport_source_ranges: notes.nodeport_source_ranges.clone(),
         };
-        Ok(Objects { cluster, surroundings, problems: snapshot.problems })
+        Ok(Objects {
+            cluster,
+            surroundings,
+            problems: snapshot.problems,
+            node_names: snapshot.node_names,
+        })
     }
 }

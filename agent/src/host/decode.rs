@@ -180,6 +180,14 @@ fn route(body: &[u8], nexthops: &BTreeMap<u32, Nexthop>) -> Option<(RouteKey, Ve
     Some((key, hops))
 }
 
+/// The kernel's answer to a route lookup, with its type.
+pub fn chosen_route(body: &[u8]) -> Option<(u8, Route)> {
+    let (header, rest) = body.split_first_chunk::<12>()?;
+    let attrs = Attributes(rest);
+    let (device, source) = (attrs.number(libc::RTA_OIF), attrs.ip(libc::RTA_PREFSRC));
+    Some((header[7], Route { device, gateway: attrs.gateway(), source, ..Route::default() }))
+}
+
 /// Reads a list of `struct rtnexthop`, each followed by its attributes.
 fn multipath(mut list: &[u8], route: Route) -> Vec<Route> {
     let mut hops = Vec::new();
@@ -206,6 +214,7 @@ fn rule(body: &[u8]) -> Option<Rule> {
         conditional: tos != 0
             || attrs.number(FRA_FWMARK).is_some_and(|mark| mark != 0)
             || FRA_OTHER_SELECTORS.iter().any(|&kind| attrs.get(kind).is_some()),
+        by_mark: attrs.get(FRA_FWMARK).is_some(),
         inverted: number(flags)? & FIB_RULE_INVERT != 0,
         suppress_prefix_len: attrs.number(FRA_SUPPRESS_PREFIXLEN).filter(|&len| len != u32::MAX),
         action: match action {

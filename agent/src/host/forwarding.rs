@@ -15,6 +15,22 @@ pub struct Off {
     pub is_everywhere: bool,
 }
 
+/// Whether the kernel refuses to forward what comes in by `link`. IPv6 has one switch for all links.
+pub fn is_off(family: Family, link: &str) -> bool {
+    let file = match family {
+        Family::V4 => format!("/proc/sys/net/ipv4/conf/{link}/forwarding"),
+        Family::V6 => "/proc/sys/net/ipv6/conf/all/forwarding".into(),
+    };
+    fs::read_to_string(file).is_ok_and(|value| value.trim() == "0")
+}
+
+/// Whether the IP layer's chains also see what a bridge switches between its ports.
+pub fn bridges_call_netfilter(family: Family) -> bool {
+    let tool = if family == Family::V4 { "iptables" } else { "ip6tables" };
+    let value = fs::read_to_string(format!("/proc/sys/net/bridge/bridge-nf-call-{tool}"));
+    value.is_ok_and(|value| value.trim() == "1")
+}
+
 /// Whether forwarding is off for `family`, on any of the links whose role `matters`.
 pub fn off(
     family: Family,
@@ -22,23 +38,19 @@ pub fn off(
     topology: &Topology,
     matters: impl Fn(Role) -> bool,
 ) -> Option<Off> {
-    let is_off = |family: &str, link: &str| {
-        let value = fs::read_to_string(format!("/proc/sys/net/{family}/conf/{link}/forwarding"));
-        value.is_ok_and(|value| value.trim() == "0")
-    };
     if family == Family::V6 {
         let (problem, sysctl) =
             ("IPv6 forwarding is off".into(), "net.ipv6.conf.all.forwarding".into());
-        return is_off("ipv6", "all").then_some(Off { problem, sysctl, is_everywhere: true });
+        return is_off(family, "all").then_some(Off { problem, sysctl, is_everywhere: true });
     }
     // IPv4 is forwarded or not by the link that it comes in on.
     let (closed, open): (Vec<_>, Vec<_>) = (topology.devices.iter())
         .filter(|(index, _)| kernel.links.get(index).is_some_and(|link| link.master.is_none()))
         .filter(|(_, device)| device.role != Role::Other && matters(device.role))
         .map(|(_, device)| &device.name)
-        .partition(|name| is_off("ipv4", name));
+        .partition(|name| is_off(family, name));
     let first = closed.first()?;
-    let sysctl = match is_off("ipv4", "all") {
+    let sysctl = match is_off(family, "all") {
         true => "net.ipv4.ip_forward".into(),
         false => format!("net.ipv4.conf.{}.forwarding", first.replace('.', "/")),
     };

@@ -82,6 +82,7 @@ pub struct Rule {
     pub to: Option<IpNet>,
     /// It also selects by something else, such as a mark or a device.
     pub conditional: bool,
+    pub by_mark: bool,
     pub inverted: bool,
     /// Routes with a prefix of this length or less are passed over.
     pub suppress_prefix_len: Option<u32>,

@@ -4,12 +4,17 @@ use std::{
     collections::HashSet,
     fs::{self, File},
     io,
+    net::IpAddr,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     thread,
 };
 
-use nix::sched::{CloneFlags, setns};
+use nix::{
+    ifaddrs::getifaddrs,
+    sched::{CloneFlags, setns},
+    sys::socket::SockaddrStorage,
+};
 
 pub struct Namespace {
     file: File,
@@ -54,6 +59,14 @@ impl Namespaces {
 }
 
 impl Namespace {
+    pub fn addresses(&self) -> io::Result<Vec<IpAddr>> {
+        let ip = |address: SockaddrStorage| {
+            let v4 = address.as_sockaddr_in().map(|it| it.ip().into());
+            v4.or(address.as_sockaddr_in6().map(|it| it.ip().into()))
+        };
+        self.run(|| Ok(getifaddrs()?.filter_map(|link| ip(link.address?)).collect()))
+    }
+
     /// Runs `work` inside. A socket that it makes stays this namespace's.
     pub fn run<T: Send>(&self, work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
         thread::scope(|scope| {

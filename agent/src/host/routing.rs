@@ -30,19 +30,23 @@ impl<'a> Routing<'a> {
 
     /// The live next hops of the best route that covers all of `to`; none if it is unreachable.
     pub fn lookup(&self, from: Option<IpAddr>, to: impl Into<IpNet>) -> Vec<&'a Route> {
-        let to = to.into();
+        self.best(from, to.into()).map(|(_, hops)| hops).unwrap_or_default()
+    }
+
+    /// The same, with that route's destination.
+    pub fn best(&self, from: Option<IpAddr>, to: IpNet) -> Option<(IpNet, Vec<&'a Route>)> {
         let family = Family::of(to.addr());
         let mut rules = self.kernel.rules.iter().filter(|rule| rule.family == family).peekable();
         if rules.peek().is_none() {
-            return self.in_table(MAIN_TABLE, to, None).unwrap_or_default();
+            return self.in_table(MAIN_TABLE, to, None);
         }
         let mut resume_at = 0;
         for rule in rules.filter(|rule| selects(rule, from, to)) {
             match rule.action {
                 _ if rule.priority < resume_at => {}
                 Action::Lookup(table) => {
-                    if let Some(hops) = self.in_table(table, to, rule.suppress_prefix_len) {
-                        return hops;
+                    if let found @ Some(_) = self.in_table(table, to, rule.suppress_prefix_len) {
+                        return found;
                     }
                 }
                 Action::Goto(priority) => resume_at = priority,
@@ -50,11 +54,16 @@ impl<'a> Routing<'a> {
                 Action::Refuse => break,
             }
         }
-        Vec::new()
+        None
     }
 
     /// `None` if the next rule is to be tried.
-    fn in_table(&self, table: u32, to: IpNet, suppress: Option<u32>) -> Option<Vec<&'a Route>> {
+    fn in_table(
+        &self,
+        table: u32,
+        to: IpNet,
+        suppress: Option<u32>,
+    ) -> Option<(IpNet, Vec<&'a Route>)> {
         for len in self.kernel.routes.lengths(table, Family::of(to.addr()), to.prefix_len()) {
             let destination = IpNet::new(to.addr(), len).ok()?.trunc();
             let key = |metric| RouteKey { table, destination, metric };
@@ -63,9 +72,9 @@ impl<'a> Routing<'a> {
                 match live.first().map(|hop| hop.kind) {
                     None => {}
                     Some(RouteKind::Throw) => return None,
-                    Some(RouteKind::DeadEnd) => return Some(Vec::new()),
+                    Some(RouteKind::DeadEnd) => return Some((destination, Vec::new())),
                     Some(RouteKind::Unicast) if suppress >= Some(len.into()) => return None,
-                    Some(RouteKind::Unicast) => return Some(live),
+                    Some(RouteKind::Unicast) => return Some((destination, live)),
                 }
             }
         }

@@ -23,6 +23,9 @@ const NEVER: [IpNet; 3] = [
     IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), 10),
 ];
 
+/// The one reason not to masquerade a family that nobody has chosen.
+pub const CLUSTER_UNKNOWN: &str = "neither --cluster-cidr nor a non-masquerade list says which of its addresses are in the cluster";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ranges {
     /// The longest prefix that covers an address decides.
@@ -160,9 +163,7 @@ fn why_not(
         && of_family(listed, family).next().is_none()
         && !(has_file && asked_for)
     {
-        return Some(
-            "neither --cluster-cidr nor a non-masquerade list says which of its addresses are in the cluster",
-        );
+        return Some(CLUSTER_UNKNOWN);
     }
     if pod_ranges.is_empty() {
         pod_ranges.extend(

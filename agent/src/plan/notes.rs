@@ -43,6 +43,9 @@ pub struct Notes {
     /// Ranges outside the cluster CIDRs and podCIDRs that are routed to another Node.
     #[serde(default)]
     pub routed_to_nodes: Vec<IpNet>,
+    /// As in the topology.
+    #[serde(default)]
+    pub routes_by_pod_cidr: bool,
     /// Why a family is not masqueraded.
     pub unmasqueraded: BTreeMap<Family, String>,
     /// The topology's, each as its reason and its message.
@@ -86,6 +89,7 @@ impl Notes {
                 .collect(),
             links: lasting.map(|(&i, d)| (i, (d.role.to_string(), d.reason.clone()))).collect(),
             routed_to_nodes: topology.routed_to_nodes.iter().copied().collect(),
+            routes_by_pod_cidr: topology.routes_by_pod_cidr,
             unmasqueraded: unmasqueraded.iter().map(|(&f, &why)| (f, why.into())).collect(),
             problems: Vec::new(),
             is_standing_by: false,

@@ -1,6 +1,6 @@
 //! Turns one object's JSON into the model. Kubernetes' types end here.
 
-use std::{collections::HashSet, hash::Hash, net::IpAddr, time::SystemTime};
+use std::{collections::HashSet, hash::Hash, net::IpAddr, sync::Arc, time::SystemTime};
 
 use anyhow::{Result, anyhow, ensure};
 use ipnet::IpNet;
@@ -18,8 +18,10 @@ use crate::{
 /// Which objects this node cares about.
 #[derive(Clone, Debug)]
 pub struct Scope {
-    pub node: std::sync::Arc<str>,
+    pub node: Arc<str>,
     pub all_pods: bool,
+    /// Whether [`Decoded::node_names`] is wanted. The agent only asks whether an endpoint is local.
+    pub node_names: bool,
 }
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 10_800;
@@ -33,6 +35,8 @@ pub struct Decoded {
     /// `None` for an object that sluice ignores.
     pub object: Option<Object>,
     pub problems: Vec<Problem>,
+    /// The `nodeName` of each of a slice's endpoints that has one.
+    pub node_names: Vec<(IpAddr, Arc<str>)>,
 }
 
 /// Like [`decode`], but an object of the wrong shape is ignored and becomes a problem.
@@ -48,14 +52,15 @@ pub fn decode_or_skip(kind: Kind, json: &[u8], scope: &Scope) -> Decoded {
             message: format!("sluice ignores it until it is corrected: {error}"),
         };
         let version = any.metadata.resource_version.to_string();
-        Decoded { name, version, object: None, problems: vec![problem] }
+        Decoded { name, version, object: None, problems: vec![problem], node_names: Vec::new() }
     })
 }
 
 pub fn decode(kind: Kind, json: &[u8], scope: &Scope) -> Result<Decoded> {
     // Checking the text once spares the parser a check of each string.
     let json = str::from_utf8(json)?;
-    let mut fields = Fields { scope, skipped: Vec::new(), bad_annotation: None };
+    let mut fields =
+        Fields { scope, skipped: Vec::new(), bad_annotation: None, node_names: Vec::new() };
     macro_rules! decode_as {
         ($wire:ident, $convert:ident) => {{
             let object: wire::$wire = serde_json::from_str(json).map_err(without_position)?;
@@ -82,7 +87,8 @@ pub fn decode(kind: Kind, json: &[u8], scope: &Scope) -> Result<Decoded> {
         reason,
         message,
     }));
-    Ok(Decoded { name, version: metadata.resource_version.to_string(), object, problems })
+    let (version, node_names) = (metadata.resource_version.to_string(), fields.node_names);
+    Ok(Decoded { name, version, object, problems, node_names })
 }
 
 /// Removes the line and column from the error: they refer to JSON that the user never sees.
@@ -96,6 +102,7 @@ struct Fields<'a> {
     scope: &'a Scope,
     skipped: Vec<String>,
     bad_annotation: Option<String>,
+    node_names: Vec<(IpAddr, Arc<str>)>,
 }
 
 impl Fields<'_> {
@@ -249,8 +256,12 @@ impl Fields<'_> {
         let names = |hints: &[wire::Named]| hints.iter().map(|hint| (**hint.name).into()).collect();
         let hints = &endpoint.hints;
         let hints = Hints { nodes: names(&hints.for_nodes), zones: names(&hints.for_zones) };
+        let addr = self.check("endpoints.addresses", addr)?;
+        if self.scope.node_names && !endpoint.node_name.is_empty() {
+            self.node_names.push((addr, (**endpoint.node_name).into()));
+        }
         Some(Endpoint {
-            addr: self.check("endpoints.addresses", addr)?,
+            addr,
             local: **endpoint.node_name == *self.scope.node,
             ready: endpoint.conditions.ready.unwrap_or(true),
             serving: endpoint.conditions.serving.unwrap_or(true),

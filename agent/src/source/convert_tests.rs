@@ -4,7 +4,7 @@ use super::convert::*;
 use crate::model::*;
 
 fn decoded(kind: Kind, object: &Value) -> Decoded {
-    let scope = Scope { node: "node-1".into(), all_pods: false };
+    let scope = Scope { node: "node-1".into(), all_pods: false, node_names: false };
     decode_or_skip(kind, object.to_string().as_bytes(), &scope)
 }
 

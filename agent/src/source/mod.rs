@@ -14,7 +14,7 @@ mod split;
 mod watch;
 mod wire;
 
-use std::sync::Arc;
+use std::{collections::HashMap, net::IpAddr, sync::Arc};
 
 use anyhow::{Context, Result};
 use tokio::sync::mpsc;
@@ -48,7 +48,11 @@ pub fn spawn(
     reporter: Reporter,
     metrics: Metrics,
 ) -> Result<mpsc::Receiver<Update>> {
-    let scope = Scope { node: settings.node_name.as_str().into(), all_pods: settings.pod_routes };
+    let scope = Scope {
+        node: settings.node_name.as_str().into(),
+        all_pods: settings.pod_routes,
+        node_names: false,
+    };
     let (updates, receiver) = mpsc::channel(QUEUE);
     let problems = reporter.take_events();
     let sink = Sink { updates, reporter };
@@ -74,18 +78,24 @@ pub fn spawn(
 pub struct Snapshot {
     pub objects: Vec<(Name, Object)>,
     pub problems: Vec<Problem>,
+    /// Each endpoint's `nodeName`.
+    pub node_names: HashMap<IpAddr, Arc<str>>,
 }
 
 impl Snapshot {
     fn add(&mut self, decoded: Decoded) {
         self.problems.extend(decoded.problems);
+        self.node_names.extend(decoded.node_names);
         self.objects.extend(decoded.object.map(|object| (decoded.name, object)));
     }
 }
 
-/// Lists every kind once, trying each API server address. Pods are this node's, unless `all_pods`.
-pub async fn snapshot(source: &ObjectSource, node_name: &str, all_pods: bool) -> Result<Snapshot> {
-    let scope = Scope { node: node_name.into(), all_pods };
+/// In a cluster with more Nodes, a snapshot has only this node's pods.
+const MOST_NODES_FOR_ALL_PODS: usize = 100;
+
+/// Lists every kind once, trying each API server address.
+pub async fn snapshot(source: &ObjectSource, node_name: &str) -> Result<Snapshot> {
+    let scope = Scope { node: node_name.into(), all_pods: true, node_names: true };
     let mut snapshot = Snapshot::default();
     match source {
         ObjectSource::Files(path) => {
@@ -93,8 +103,16 @@ pub async fn snapshot(source: &ObjectSource, node_name: &str, all_pods: bool) ->
         }
         ObjectSource::Api(access) => {
             let api = Arc::new(Api::new(access, Metrics::new())?);
+            let list = |kind, all_pods| {
+                Watcher::new(api.clone(), kind, Scope { all_pods, ..scope.clone() }).list_once()
+            };
             for kind in Kind::ALL {
-                let listed = Watcher::new(api.clone(), kind, scope.clone()).list_once().await;
+                let nodes = snapshot.objects.iter().filter(|(_, it)| matches!(it, Object::Node(_)));
+                let all_pods = kind == Kind::Pod && nodes.count() <= MOST_NODES_FOR_ALL_PODS;
+                let listed = match list(kind, all_pods).await {
+                    Err(_) if all_pods => list(kind, false).await,
+                    listed => listed,
+                };
                 let listed = listed.with_context(|| format!("cannot list {}s", kind.as_str()))?;
                 listed.into_iter().for_each(|decoded| snapshot.add(decoded));
             }

@@ -202,7 +202,7 @@ async fn files_get_the_api_servers_defaults_and_errors_name_the_line() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let read = async |text: &str| {
         fs::write(&file, text).unwrap();
-        snapshot(&ObjectSource::Files(file.path().into()), "node-1", false).await
+        snapshot(&ObjectSource::Files(file.path().into()), "node-1").await
     };
     let objects = read(CLUSTER).await.unwrap().objects;
     let [(_, Object::Service(_)), (name, Object::Slice(slice))] = &objects[..] else {

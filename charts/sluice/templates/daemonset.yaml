@@ -24,6 +24,8 @@ spec:
       {{- include "sluice.placement" . | nindent 6 }}
       dnsPolicy: Default
       enableServiceLinks: false
+      # `flows`, `top` and `explain` find pods' network namespaces through their processes.
+      hostPID: true
       containers:
         - name: sluice
           image: {{ include "sluice.image" . }}
@@ -80,7 +82,8 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: bpffs, mountPath: /sys/fs/bpf, mountPropagation: Bidirectional}
-            - {name: cgroup, mountPath: /host/sys/fs/cgroup, readOnly: true}
+            # Writable, so that `explain --probe` can join a pod's cgroup.
+            - {name: cgroup, mountPath: /host/sys/fs/cgroup}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             - {name: kubeadm, mountPath: /etc/kubeadm, readOnly: true}
             {{- if not .Values.apiServer }}

@@ -242,6 +242,9 @@ fn faults_of_the_maps_are_found(c: &Cluster) {
     let (near, far) = (c.pod("near", node1), c.pod("far", node2));
     let local = Service::new("local").with_node_ports().external_policy("Local");
     let local = c.apply(local.backends(&[&far]));
+    c.settle();
+    finds(node1, &[]);
+    c.probe(&c.outside, local.node_port(node1)).is_dropped();
     assert_mentions(
         &finds(node1, &["warning NoLocalEndpoints"]),
         "test/local has externalTrafficPolicy",

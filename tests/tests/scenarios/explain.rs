@@ -178,7 +178,11 @@ fn it_foretells_drops_and_says_why_endpoints_are_left_out(c: &Cluster) {
     assert_eq!(by_name, answer);
     let offline =
         ask(node1, &format!("explain --offline --from {} --to {to}", meshed.addresses.v4));
-    assert_eq!(offline[0]["outcomes"], answer["outcomes"]);
+    // Only the objects say which Node is next.
+    let mut expected = answer["outcomes"].clone();
+    (expected[0]["nextNode"], expected[0]["checkedUpTo"]) =
+        (Value::Null, expected[0]["link"].clone());
+    assert_eq!(offline[0]["outcomes"], expected);
     assert!(
         complaint(node1, &format!("explain --from far --to {to}"))
             .contains("ask on the pod's node")

@@ -16,6 +16,7 @@ use sluice_tests::{
     eventually_within, json, tools,
 };
 
+use crate::inspection::json_lines;
 use crate::migration::{NewConnections, all_answer, hold};
 use crate::runner::{Need, Scenario, scenario};
 
@@ -201,7 +202,9 @@ fn the_manifests_serve_a_cluster_through_a_rollout(c: &Cluster) {
         let pod = pods_reach_each_other_and_the_api_server(c);
         must(c, &format!("-n {NAMESPACE} wait --for=condition=Ready pod/on-host --timeout=180s"));
         a_rollout_breaks_no_connection(c, &pod);
+        the_commands_see_pods_from_the_agents_pod(c, &pod);
         doctor_works_from_the_image(c);
+        the_plugin_asks_every_node(c, &pod);
     });
 }
 
@@ -216,6 +219,78 @@ fn doctor_works_from_the_image(c: &Cluster) {
     }
     let report = doctor().expect_err("doctor should fail").to_string();
     assert!(report.contains(rule), "{report}");
+}
+
+/// `kubectl sluice`, which kubectl finds by its name on `PATH`.
+fn plugin(c: &Cluster, line: &str) -> Command {
+    let link = c.directory().join("kubectl-sluice");
+    if !link.exists() {
+        std::os::unix::fs::symlink(tools::sluice(), &link).unwrap();
+    }
+    let mut command = tools::command("kubectl");
+    command.arg("sluice").args(line.split(' '));
+    let path = [c.directory().to_owned(), tools::require("kubectl").with_file_name("")];
+    command
+        .env("PATH", env::join_paths(path).unwrap())
+        .env("KUBECONFIG", c.control_plane().kubeconfig());
+    command
+}
+
+fn node_of(c: &Cluster, pod: &str) -> String {
+    must(c, &format!("-n {NAMESPACE} get pod {pod} --output=jsonpath={{.spec.nodeName}}"))
+}
+
+fn the_commands_see_pods_from_the_agents_pod(c: &Cluster, pod: &str) {
+    let ask = |line: &str| json_lines(&run(c, plugin(c, &format!("{line} --json"))).unwrap());
+    let answer =
+        ask(&format!("explain --from {NAMESPACE}/{pod} --to svc/{NAMESPACE}/web:80 --probe"))
+            .remove(0);
+    assert_eq!(
+        json!([answer["probe"]["result"], answer["probe"]["asPredicted"]]),
+        json!(["answered", true]),
+        "{answer}"
+    );
+    for outcome in answer["outcomes"].as_array().unwrap() {
+        let is_whole =
+            outcome["checkedUpTo"].as_str().is_some_and(|it| it.starts_with("its socket"));
+        assert!(outcome["verdict"] == "delivered" && is_whole, "{answer}");
+    }
+
+    let (node, echo) = (node_of(c, pod), Service::new("held").backends(&[&c.gateway]));
+    let server = c.apply(echo).cluster_ips.v4;
+    let talk = format!("for _ in $(seq 600); do echo hello; sleep 0.1; done | nc {server} 80");
+    eventually_within(LONG / 3, "top shows the host-network pod's connection", || {
+        let _talker = c.control_plane().host.spawn(shell_in(c, "on-host", &talk));
+        let rows = ask(&format!("on {} top --once held", node_of(c, "on-host")));
+        ensure!(rows[0]["open"] != 0 && rows[0]["replyBytesPerSecond"] != 0.0, "{rows:?}");
+        Ok(())
+    });
+
+    let mut xtask = Command::new(tools::sluice().with_file_name("xtask"));
+    xtask.args(["bpf", "--on=cluster", "--node", &node, "node", "--json"]);
+    xtask.env("KUBECONFIG", c.control_plane().kubeconfig());
+    assert_eq!(json_lines(&run(c, xtask).unwrap())[0]["name"], node);
+}
+
+/// Both nodes have the same masquerade rule by now.
+fn the_plugin_asks_every_node(c: &Cluster, pod: &str) {
+    let output = c.control_plane().host.output(plugin(c, "doctor --json"));
+    let groups = json_lines(&String::from_utf8_lossy(&output.stdout));
+    let summary = Vec::from_iter(groups.iter().map(|it| json!([it["check"], it["nodes"]])));
+    assert_eq!(summary, [json!(["ForeignMasquerade", ["node1", "node2"]])], "{output:?}");
+    assert_eq!(output.status.code(), Some(1));
+
+    let own = node_of(c, pod);
+    let (client_node, other): (Vec<_>, Vec<_>) = c.nodes.iter().partition(|node| node.name == own);
+    client_node[0].sh("iptables-nft -t nat -D POSTROUTING 1");
+    let text =
+        run(c, plugin(c, &format!("explain --from {pod} --to svc/{NAMESPACE}/web"))).unwrap();
+    let words = format!("on {}, a rule that is not sluice's replaces the source", other[0].name);
+    assert!(
+        text.lines().any(|line| line.starts_with("masqueraded") && line.contains(&words)),
+        "{text}"
+    );
+    assert!(!text.contains("the rest of the way"), "{text}");
 }
 
 fn a_rollout_breaks_no_connection(c: &Cluster, pod: &str) {

@@ -9,6 +9,7 @@ mod bad_objects;
 mod churn;
 mod configuration;
 mod container;
+mod diagnosis;
 mod doctor;
 mod drop_in;
 mod endpoints;
@@ -45,6 +46,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         churn::all(),
         configuration::all(),
         container::all(),
+        diagnosis::all(),
         doctor::all(),
         explain::all(),
         fast_path::all(),

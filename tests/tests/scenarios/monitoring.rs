@@ -144,9 +144,10 @@ fn every_query_finds_its_series(c: &Cluster) {
     let mut promtool = tools::command("promtool");
     promtool.args(["check", "metrics"]);
     node.check(promtool, &page.body);
-    let asking =
-        "curl -s -H 'Accept: application/openmetrics-text;version=1.0.0' 127.0.0.1:10249/metrics";
-    assert!(node.sh(format!("env -u http_proxy {asking}")).ends_with("# EOF\n"));
+    let port = (Ipv4Addr::LOCALHOST, Agent::METRICS_PORT);
+    let open_metrics =
+        node.get_accepting(port, "/metrics", "application/openmetrics-text").unwrap();
+    assert!(open_metrics.body.ends_with("# EOF\n"));
 
     for query in panels {
         expect(node, &query, true);

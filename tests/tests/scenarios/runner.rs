@@ -54,6 +54,11 @@ pub fn scenario(body: impl Fn(&Cluster) + Send + Sync + 'static) -> Scenario {
 }
 
 impl Scenario {
+    /// For a row of a table, whose body is a closure.
+    pub fn named(self, name: String) -> Self {
+        Self { name: name.leak(), ..self }
+    }
+
     pub fn setup(mut self, change: fn(Setup) -> Setup) -> Self {
         self.setup = change;
         self
@@ -97,13 +102,18 @@ impl Scenario {
         self
     }
 
-    /// The scenario on one network, if it is marked `on_every_kernel` or needs a rare kernel feature.
-    fn in_kernel_set(mut self) -> Option<Self> {
+    /// The scenario on one network, if it needs a rare kernel feature or, unless `only_rare`, is marked `on_every_kernel`.
+    fn in_kernel_set(mut self, only_rare: bool) -> Option<Self> {
         let is_rare = |need: &Need| {
-            matches!(need, Need::Sctp | Need::Link("vlan" | "bond" | "ipip" | "wireguard"))
+            matches!(
+                need,
+                Need::Sctp
+                    | Need::Link("vlan" | "bond" | "ipip" | "wireguard")
+                    | Need::Other("a kernel with IPsec", _)
+            )
         };
         self.networks.truncate(1);
-        (self.on_every_kernel || self.needs.iter().any(is_rare)).then_some(self)
+        ((self.on_every_kernel && !only_rare) || self.needs.iter().any(is_rare)).then_some(self)
     }
 
     /// Fails if the scenario cannot run and [`MAY_LACK`] does not allow for that.
@@ -197,11 +207,14 @@ pub fn run(topics: impl IntoIterator<Item = Vec<Scenario>>) -> Result<ExitCode> 
     let proxy = from_env("SLUICE_TEST_PROXY")?.unwrap_or(Proxy::Sluice);
     let only: Option<Network> = from_env("SLUICE_TEST_NETWORK")?;
 
-    let kernel_set = env::var_os("SLUICE_TEST_KERNEL_SET").is_some();
+    let kernel_set = env::var("SLUICE_TEST_KERNEL_SET").ok();
     let one_network = env::var_os("SLUICE_TEST_ONE_NETWORK").is_some();
     let choose = |s: Scenario| {
         let s = if one_network { s.on_one_network() } else { s };
-        if kernel_set { s.in_kernel_set() } else { Some(s) }
+        match &kernel_set {
+            Some(set) => s.in_kernel_set(set == "rare"),
+            None => Some(s),
+        }
     };
 
     let mut trials = Vec::new();

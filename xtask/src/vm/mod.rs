@@ -33,6 +33,9 @@ pub struct Options {
     /// Run every test that needs no API server
     #[arg(long, conflicts_with = "filter")]
     all: bool,
+    /// Of the scenarios, run only those that need a feature which many kernels lack
+    #[arg(long, conflicts_with_all = ["filter", "all"])]
+    rare: bool,
     /// Arguments for the test programs, such as --list
     #[arg(last = true)]
     arguments: Vec<String>,
@@ -106,7 +109,7 @@ fn script(options: &Options, kernel: &Kernel, programs: &[PathBuf]) -> String {
     set("SLUICE_TEST_SLOWDOWN", &SLOWDOWN.to_string());
     let mut arguments = Vec::from_iter(options.filter.iter().chain(&options.arguments).map(quoted));
     if !options.all && options.filter.is_none() {
-        set("SLUICE_TEST_KERNEL_SET", &"1");
+        set("SLUICE_TEST_KERNEL_SET", &if options.rare { "rare" } else { "default" });
         // These fill large tables, which takes minutes under emulation.
         arguments.push("--skip 28_000_flows --skip million_flows".into());
     }

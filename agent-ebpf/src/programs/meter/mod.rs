@@ -61,7 +61,9 @@ struct Segment {
 fn count_segment(key: &MemberKey, segment: &Segment) {
     let Some(meter) = meter(key) else { return };
     if segment.payload != 0 {
-        meter.field(|meter| &meter.bytes[segment.sender as usize]).add(segment.payload.into());
+        // Older verifiers do not see that it is 0 or 1.
+        let sender = kernel::opaque(segment.sender as _) as usize & 1;
+        meter.field(|meter| &meter.bytes[sender]).add(segment.payload.into());
     }
     if segment.sender == Sender::Client || segment.control & (SYN | RST) == 0 {
         return;

@@ -1,19 +1,29 @@
 //! One thing that is wrong, and its remedy.
 
-use serde::Serialize;
+use std::{
+    io::{self, Write},
+    process::ExitCode,
+};
 
-use crate::model::Problem;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+use crate::{
+    cli::output::{cells, word, write_aligned},
+    model::Problem,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Severity {
     /// Traffic is going wrong, or is about to.
     Fault,
     /// It may be meant.
     Warning,
+    /// Nothing is wrong.
+    Note,
 }
 
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Finding {
     pub severity: Severity,
     /// An UpperCamelCase word, the same as the reason of the agent's event if there is one.
@@ -49,11 +59,54 @@ impl Finding {
         Self::from_message(Severity::Warning, problem.reason, &problem.to_string())
     }
 
+    /// Its lines, with `details` last.
+    pub fn write(&self, out: &mut impl Write, details: &[[&str; 2]]) -> io::Result<()> {
+        write_aligned(
+            out,
+            &[cells![format!("{}: {}", word(self.severity), self.check)]],
+            &mut Vec::new(),
+        )?;
+        let title = if self.severity == Severity::Note { "  state:" } else { "  problem:" };
+        let mut lines = vec![cells![title, self.problem]];
+        lines.extend(self.rule.iter().map(|rule| cells!["  rule:", rule]));
+        lines.extend(self.fix.iter().map(|fix| cells!["  fix:", fix]));
+        lines.extend(details.iter().map(|[title, text]| cells![format!("  {title}:"), text]));
+        write_aligned(out, &lines, &mut Vec::new())?;
+        writeln!(out)
+    }
+
     pub fn quoting(self, rule: &impl ToString) -> Self {
         Self { rule: Some(rule.to_string()), ..self }
     }
 
     pub fn unless_passing(self, awaited: u64) -> Self {
         Self { awaited: Some(awaited), ..self }
+    }
+}
+
+/// How many findings there are of each severity.
+pub struct Tally {
+    faults: usize,
+    warnings: usize,
+}
+
+impl Tally {
+    pub fn of<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> Self {
+        let count = |severity| findings.clone().filter(|it| it.severity == severity).count();
+        Self { faults: count(Severity::Fault), warnings: count(Severity::Warning) }
+    }
+
+    pub fn exit_code(&self, is_strict: bool) -> ExitCode {
+        let fails = self.faults > 0 || (is_strict && self.warnings > 0);
+        if fails { ExitCode::FAILURE } else { ExitCode::SUCCESS }
+    }
+}
+
+impl std::fmt::Display for Tally {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self { faults: 0, warnings: 0 } => f.write_str("no problems found"),
+            Self { faults, warnings } => write!(f, "faults: {faults}, warnings: {warnings}"),
+        }
     }
 }

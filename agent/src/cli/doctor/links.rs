@@ -112,7 +112,7 @@ fn guarded_backends(view: &View) -> Result<Vec<Finding>> {
                 _ => false,
             })
     };
-    let guards = Vec::from_iter(view.rules.iter().flatten().filter(is_guard));
+    let guards = Vec::from_iter(view.rules.ip.iter().filter(is_guard));
     if guards.is_empty() || view.notes.nat_engine == NatEngine::Conntrack {
         return Ok(Vec::new());
     }

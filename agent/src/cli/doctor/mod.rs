@@ -1,12 +1,14 @@
 //! `sluice doctor`: what is wrong with this node, and how to fix it.
 
 mod addresses;
-mod finding;
+pub mod finding;
 mod firewall;
 mod ipsec;
 mod links;
 mod node;
+mod routes;
 mod services;
+mod traffic;
 
 use std::{
     io::{self, Write},
@@ -16,12 +18,11 @@ use std::{
 
 use anyhow::Result;
 
-use self::finding::{Finding, Severity};
+use self::finding::{Finding, Severity, Tally};
 use super::{
     common::Common,
     objects::ClusterArgs,
-    output::unless_unread,
-    output::{cells, word, write_aligned, write_json},
+    output::{unless_unread, write_json},
     view::View,
 };
 
@@ -56,21 +57,25 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         false => write(out, &findings),
     };
     unless_unread(written.map_err(Into::into))?;
-    let fails = findings.iter().any(|finding| args.strict || finding.severity == Severity::Fault);
-    Ok(if fails { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(Tally::of(findings.iter()).exit_code(args.strict))
 }
 
 /// Sorted, so faults come first.
 fn examine(args: &Args) -> Result<Vec<Finding>> {
     let view = View::take(&args.common, &args.cluster)?;
-    let mut findings = [
-        node::check(&view)?,
-        addresses::check(&view)?,
-        services::check(&view)?,
-        firewall::check(&view)?,
-        ipsec::check(&view),
-    ]
-    .concat();
+    let mut findings = [node::check_settings(&view)?, services::check_objects(&view)?].concat();
+    if view.is_standing_by()? {
+        let state = "standing by: kube-proxy serves this node, and sluice takes over when it stops";
+        findings.push(Finding::from_message(Severity::Note, "StandingBy", state));
+    } else {
+        findings.extend(node::check_dataplane(&view)?);
+        findings.extend(addresses::check(&view)?);
+        findings.extend(services::check_local_policies(&view)?);
+        findings.extend(routes::check(&view)?);
+        findings.extend(traffic::check(&view)?);
+        findings.extend(firewall::check(&view)?);
+        findings.extend(ipsec::check(&view));
+    }
     if let Err(error) = &view.objects
         && !args.cluster.offline
     {
@@ -88,23 +93,12 @@ fn examine(args: &Args) -> Result<Vec<Finding>> {
 
 fn write(out: &mut impl Write, findings: &[Finding]) -> io::Result<()> {
     for alike in findings.chunk_by(|a, b| a.check == b.check) {
-        for finding in alike.iter().take(MOST_SHOWN) {
-            writeln!(out, "{}: {}", word(finding.severity), finding.check)?;
-            let mut lines = vec![cells!["  problem:", finding.problem]];
-            lines.extend(finding.rule.iter().map(|rule| cells!["  rule:", rule]));
-            lines.extend(finding.fix.iter().map(|fix| cells!["  fix:", fix]));
-            write_aligned(out, &lines, &mut Vec::new())?;
-            writeln!(out)?;
-        }
+        alike.iter().take(MOST_SHOWN).try_for_each(|finding| finding.write(out, &[]))?;
         if let [first, ..] = alike
             && let more @ 1.. = alike.len().saturating_sub(MOST_SHOWN)
         {
             writeln!(out, "{more} more of {}; --json lists them all\n", first.check)?;
         }
     }
-    let faults = findings.iter().filter(|finding| finding.severity == Severity::Fault).count();
-    match findings.len() {
-        0 => writeln!(out, "no problems found"),
-        all => writeln!(out, "faults: {faults}, warnings: {}", all - faults),
-    }
+    writeln!(out, "{}", Tally::of(findings.iter()))
 }

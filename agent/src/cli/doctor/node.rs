@@ -12,10 +12,7 @@ use super::finding::{
 use crate::{
     cli::{bpf::count, view::View},
     config::{FastPathMode, NatEngine},
-    dataplane::{
-        flows,
-        hooks::{self, Target},
-    },
+    dataplane::flows,
     host::{self, Facts, Topology},
     model::Family,
     plan::{self, engine::HandOff},
@@ -23,18 +20,22 @@ use crate::{
 
 const NEARLY_FULL_PERCENT: u64 = 90;
 
-pub(super) fn check(view: &View) -> Result<Vec<Finding>> {
+/// What matters only while sluice serves the node.
+pub(super) fn check_dataplane(view: &View) -> Result<Vec<Finding>> {
     let topology = topology(view)?;
-    let mut findings = [
-        hooks(view, &topology)?,
-        forwarding(view, &topology),
-        room(view)?,
+    let findings = [
+        hooks(view, &topology),
         flow_pressure(view)?,
         hand_off(view),
         fast_path(view),
         super::links::check(view, &topology)?,
-    ]
-    .concat();
+    ];
+    Ok(findings.concat())
+}
+
+pub(super) fn check_settings(view: &View) -> Result<Vec<Finding>> {
+    let topology = topology(view)?;
+    let mut findings = [forwarding(view, &topology), room(view)?].concat();
     if !view.state.agent_is_running()? {
         let problem =
             "no agent is running: traffic goes on, but changes to Services and new pods wait";
@@ -66,7 +67,7 @@ pub(super) fn check(view: &View) -> Result<Vec<Finding>> {
     let Some(cluster) = view.cluster() else { return Ok(findings) };
     let name = &view.notes.node_name;
     match cluster.nodes.get(&**name) {
-        Some(node) if !view.notes.pod_routes => {
+        Some(node) if topology.routes_by_pod_cidr && !view.notes.pod_routes => {
             let outside = host::pods_outside_pod_cidr(node, view.local_pods());
             findings.extend(outside.iter().map(Finding::from_problem));
         }
@@ -101,26 +102,18 @@ fn topology(view: &View) -> Result<Topology> {
     Ok(host::topology(&view.kernel, &facts))
 }
 
-fn hooks(view: &View, topology: &Topology) -> Result<Vec<Finding>> {
+fn hooks(view: &View, topology: &Topology) -> Vec<Finding> {
     const FIX: &str = "a running agent attaches within a second, and its log says why if it cannot";
-    let attachments = hooks::attachments(&view.state.pins)?;
-    let count = |device: Option<u32>| {
-        let devices = attachments.iter().map(|attachment| match attachment.target {
-            Target::Device(hook) => Some(hook.ifindex),
-            Target::Cgroup(_) => None,
-        });
-        devices.filter(|&other| other == device).count()
-    };
     let mut findings = Vec::new();
     for index in
-        plan::node::device_kinds(topology).into_keys().filter(|&index| count(Some(index)) < 2)
+        plan::node::device_kinds(topology).into_keys().filter(|&index| !view.is_hooked(index))
     {
         let Some(host::Device { name, role, .. }) = topology.devices.get(&index) else { continue };
         let problem =
             format!("the {role} {name} lacks sluice's programs, so its traffic is not translated");
         findings.push(Finding::new(Fault, "LinkNotHooked", problem, FIX));
     }
-    if count(None) < hooks::SOCKET_PROGRAMS.len() {
+    if !view.are_sockets_hooked() {
         let problem = "the socket programs are not all attached, so the host cannot reach Services";
         findings.push(Finding::new(Fault, "SocketsNotHooked", problem, FIX));
     }
@@ -132,7 +125,7 @@ fn hooks(view: &View, topology: &Topology) -> Result<Vec<Finding>> {
             FIX,
         ));
     }
-    Ok(findings.into_iter().map(|finding| finding.unless_passing(0)).collect())
+    findings.into_iter().map(|finding| finding.unless_passing(0)).collect()
 }
 
 fn forwarding(view: &View, topology: &Topology) -> Vec<Finding> {

@@ -1,14 +1,14 @@
 //! Checks of the Service maps, alone and against the objects.
 
 use std::{
-    collections::HashSet,
+    collections::{BTreeMap, HashSet},
     hash::{DefaultHasher, Hash, Hasher},
     io,
 };
 
 use anyhow::Result;
 use bytemuck::{Pod, bytes_of};
-use sluice_ebpf::{FrontendFlags, MapSpec, Membership, for_service_maps, specs};
+use sluice_ebpf::{Event, FrontendFlags, MapSpec, Membership, for_service_maps, specs};
 
 use super::finding::{
     Finding,
@@ -17,6 +17,7 @@ use super::finding::{
 use crate::{
     cli::{objects::Objects, view::View},
     dataplane::{Map, Maps},
+    model::{Name, TrafficPolicy},
     plan::{self, Claims, ServiceRows},
 };
 
@@ -24,8 +25,8 @@ const DRIFT: &str = "MapsDiffer";
 const DRIFT_FIX: &str = "the agent is down, cut off from the API server or out of room, and its log says which; if it \
                          is none of these, restart it";
 
-pub(super) fn check(view: &View) -> Result<Vec<Finding>> {
-    let mut findings = starved(view)?;
+pub(super) fn check_objects(view: &View) -> Result<Vec<Finding>> {
+    let mut findings = Vec::new();
     if let Ok(objects) = &view.objects {
         findings.extend(objects.problems.iter().map(Finding::from_problem));
         // Without its Node, the agent keeps an earlier run's rows on purpose.
@@ -36,21 +37,53 @@ pub(super) fn check(view: &View) -> Result<Vec<Finding>> {
     Ok(findings)
 }
 
-fn starved(view: &View) -> io::Result<Vec<Finding>> {
-    let mut findings = Vec::new();
+pub(super) fn check_local_policies(view: &View) -> io::Result<Vec<Finding>> {
+    let misnamed = misnamed(view);
+    let mut findings = starved(view, |service| misnamed.contains_key(service))?;
+    findings.extend(misnamed.into_values());
+    Ok(findings)
+}
+
+/// For each Service with a Local policy, an endpoint that runs here and does not count as local.
+fn misnamed(view: &View) -> BTreeMap<String, Finding> {
+    let Some(cluster) = view.cluster() else { return BTreeMap::new() };
+    let local = cluster.services.iter().filter(|(_, service)| {
+        [service.internal_policy, service.external_policy].contains(&TrafficPolicy::Local)
+    });
+    let finding = |(service, _): (&Name, _)| {
+        let endpoints = cluster.slices_of(service).flat_map(|slice| &slice.endpoints);
+        let elsewhere = endpoints.filter(|it| !it.local).map(|it| it.addr);
+        let addr = elsewhere.filter(|&addr| view.is_misnamed(addr)).min()?;
+        let problem = format!(
+            "the endpoint {addr} of {service} runs on this node, but its nodeName is {} and this Node is {:?}, so the \
+             Local policy leaves it out",
+            view.node_name_of(addr),
+            view.notes.node_name
+        );
+        let fix = "give the kubelet and sluice the same node name, or correct the EndpointSlice";
+        Some((service.to_string(), Finding::new(Fault, "NodeNameMismatch", problem, fix)))
+    };
+    local.filter_map(finding).collect()
+}
+
+/// Most nodes have no endpoint of a Service with `externalTrafficPolicy: Local`. That matters only if clients come.
+fn starved(view: &View, is_explained: impl Fn(&String) -> bool) -> io::Result<Vec<Finding>> {
+    let (mut findings, have_come) =
+        (Vec::new(), view.state.maps.count(Event::NoLocalEndpoints)? > 0);
     view.state.maps.frontends.scan(|_, frontend| {
         let is_starved = frontend.external.len == 0
             && frontend.external.membership == Membership::LOCAL
-            && !frontend.flags.intersects(FrontendFlags::REFUSE);
+            && !frontend.flags.intersects(FrontendFlags::REFUSE)
+            && (have_come || frontend.flags.contains(FrontendFlags::CLUSTER_IP));
         let service = is_starved.then(|| view.state.name(frontend.port).service).flatten();
-        findings.extend(service.map(|service| {
+        findings.extend(service.filter(|it| !is_explained(it)).map(|service| {
             let (severity, policy, effect, other) = match frontend.flags.intersects(FrontendFlags::CLUSTER_IP) {
                 true => (Fault, "internal", "this node's pods cannot reach it", ""),
                 // That is as it should be if the balancer heeds the health check.
                 false => (
                     Warning,
                     "external",
-                    "outside clients that come here are dropped",
+                    "outside clients that come here are dropped, as some of this or another such Service have been",
                     "have the balancer probe the healthCheckNodePort, ",
                 ),
             };

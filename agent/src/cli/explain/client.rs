@@ -3,17 +3,16 @@
 use std::{fmt, net::IpAddr};
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sluice_ebpf::LinkRole;
 
 use crate::{
     cli::view::View,
     config::parse,
-    host::Routing,
     model::{Family, Name, Pod},
 };
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
     Host,
@@ -25,7 +24,7 @@ pub enum Origin {
     Unhooked,
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Client {
     pub origin: Origin,
     /// `None` for a socket of the host that is not bound.
@@ -41,7 +40,7 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn identify(view: &View, routing: &Routing<'_>, from: &str, to: IpAddr) -> Result<Self> {
+    pub fn identify(view: &View, from: &str, to: IpAddr) -> Result<Self> {
         let host = |address| Self {
             origin: Origin::Host,
             address,
@@ -67,8 +66,7 @@ impl Client {
             return Ok(host(Some(address)));
         }
         let pod = view.local_pods().find(|(_, pod)| pod.ips.contains(&address));
-        let link = routing.lookup(None, address).first().and_then(|hop| hop.device);
-        let link = link.with_context(|| {
+        let link = view.link_to(address).with_context(|| {
             format!("this node has no route to {address}, so it could not answer; is that pod running here?")
         })?;
         let origin = match view.state.maps.links.get(&link)?.unwrap_or_default().role {

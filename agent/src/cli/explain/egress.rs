@@ -19,7 +19,34 @@ use super::{
     lookup::FirstPacket,
     report::{Outcome, Verdict},
 };
-use crate::{host::netfilter::Probe, model::Family};
+use crate::{
+    host::{
+        Routing,
+        netfilter::{Action, Effect, Step},
+        stack::{Doubtful, Flow, Kind, Obstacle, Passage},
+    },
+    model::Family,
+};
+
+/// How a flow got its backend.
+#[derive(Clone, Copy)]
+pub struct Choice<'a> {
+    pub frontend: &'a Frontend,
+    /// The flow's, on the packet path.
+    pub flags: Option<FlowFlags>,
+    pub is_handed_off: bool,
+}
+
+pub fn verdict_of(obstacle: &Obstacle<'_>) -> Verdict {
+    match obstacle.kind {
+        _ if !obstacle.is_certain() => Verdict::Unknown,
+        Kind::NoRoute(_) | Kind::NoCarrier(_) => Verdict::Unreachable,
+        Kind::Stopped(cause) if *cause.action == Action::Reject && obstacle.step == Step::First => {
+            Verdict::Refused
+        }
+        _ => Verdict::Dropped,
+    }
+}
 
 /// The source that the programs give a packet, and why.
 enum Source {
@@ -29,34 +56,78 @@ enum Source {
 }
 
 impl Inquiry<'_> {
-    /// `frontend` is the one that chose `to`, if one did. `service` are the flow's flags if that was on the packet path.
-    pub(super) fn leave(
-        &self,
-        to: Endpoint,
-        frontend: Option<&Frontend>,
-        service: Option<FlowFlags>,
-    ) -> io::Result<Outcome> {
-        let (address, client) = (to.addr.ip(), self.client.address);
+    /// Follows the flow to `to` through this node. `choice` is how it got there from a frontend, if it did.
+    pub(super) fn leave(&self, to: Endpoint, choice: Option<Choice<'_>>) -> io::Result<Outcome> {
+        let (frontend, service) = (choice.map(|it| it.frontend), choice.and_then(|it| it.flags));
         let is_from_host = service.is_some_and(|flags| flags.contains(FlowFlags::FROM_HOST));
-        let mut outcome = if self.view.is_hosts(address) && is_from_host {
-            let reason = "the backend is the node itself, and its replies must pass a hook";
-            Outcome { source: Some(self.to.addr.ip()), ..Outcome::new(Verdict::Delivered, reason) }
-        } else if self.view.is_hosts(address) {
-            self.kept(address, "the destination is the node itself".into())
-        } else {
-            match self.routing.lookup(client, address).first().and_then(|hop| hop.device) {
-                Some(link) => self.leave_by(link, to, frontend, service)?,
-                None => Outcome::new(Verdict::Unreachable, "this node has no route to it"),
+        let flow = Flow {
+            source: self.client.address,
+            came_by: (self.client.origin != Origin::Host).then_some(self.client.ifindex),
+            destination: to.socket_addr(),
+            protocol: to.proto.0,
+            handed_off: choice.filter(|it| it.is_handed_off).map(|_| self.to.socket_addr()),
+            is_direct: service.is_none(),
+        };
+        let mut passage = self.stack.follow(&flow)?;
+        if is_from_host && passage.route.is_some() {
+            // The host's stack sees only the frontend's address. The programs route what follows.
+            let seen = self.stack.follow(&Flow { destination: self.to.socket_addr(), ..flow })?;
+            (passage.obstacle, passage.snat) = (seen.obstacle, seen.snat);
+        }
+        let kept = |reason: &str| Outcome {
+            source: passage.source,
+            ..Outcome::new(Verdict::Delivered, reason)
+        };
+        let mut outcome = match passage.route {
+            Some(route) if route.is_local && is_from_host => Outcome {
+                source: Some(self.to.addr.ip()),
+                ..kept("the backend is the node itself, and its replies must pass a hook")
+            },
+            Some(route) if !route.is_local => {
+                self.leave_by(route.link, to, passage.source, frontend, service)?
             }
+            _ => kept("the destination is the node itself"),
         };
         outcome.destination = Some(to.socket_addr());
+        self.note_foreign_snat(&mut outcome, &passage);
+        if let Some(obstacle) = &passage.obstacle {
+            // The first packet meets routes and rules before the egress hook.
+            if obstacle.is_certain() && obstacle.step == Step::First {
+                (outcome.verdict, outcome.event) = (Verdict::Delivered, None);
+            }
+            outcome.meet(verdict_of(obstacle), obstacle.to_string());
+        }
         Ok(outcome)
+    }
+
+    fn note_foreign_snat(&self, outcome: &mut Outcome, passage: &Passage<'_>) {
+        let (verdict, reason) = match passage.snat {
+            _ if outcome.verdict != Verdict::Delivered => return,
+            Effect::None => return,
+            Effect::Certain(cause) => (
+                Verdict::Masqueraded,
+                format!("a rule that is not sluice's replaces the source: {}", cause.rule),
+            ),
+            Effect::Possible(cause) => (
+                Verdict::Unknown,
+                format!(
+                    "the source is unknown, as a rule that is not sluice's may replace it: {}",
+                    Doubtful(cause)
+                ),
+            ),
+        };
+        let to_pod = outcome.destination.is_some_and(|to| self.view.is_in_pod_range(to.ip()))
+            || passage.route.is_some_and(|route| self.view.is_local_pod_link(route.link));
+        let is_loss =
+            to_pod && self.client.origin != Origin::Host && outcome.source == passage.source;
+        outcome.source = None;
+        outcome.meet(if is_loss { verdict } else { Verdict::Delivered }, reason);
     }
 
     /// The host's source address, if its packet to the frontend would reach an uplink's hook and be translated there.
     pub(super) fn translated_at_egress(&self, frontend: &mut Frontend) -> Option<Addr> {
         let (to, client) = (self.to.addr.ip(), self.client.address);
-        let link = self.routing.lookup(client, to).first()?.device?;
+        let link = Routing::new(&self.view.kernel).lookup(client, to).first()?.device?;
         if self.view.is_hosts(to) || self.maps.link_role(link) != LinkRole::UPLINK {
             return None;
         }
@@ -70,15 +141,11 @@ impl Inquiry<'_> {
             .then_some(source)
     }
 
-    fn kept(&self, to: IpAddr, reason: String) -> Outcome {
-        let source = self.client.address.or_else(|| host_source(to).ok());
-        Outcome { source, ..Outcome::new(Verdict::Delivered, reason) }
-    }
-
     fn leave_by(
         &self,
         index: u32,
         to: Endpoint,
+        own_source: Option<IpAddr>,
         frontend: Option<&Frontend>,
         service: Option<FlowFlags>,
     ) -> io::Result<Outcome> {
@@ -122,26 +189,15 @@ impl Inquiry<'_> {
             }),
         };
         let mut outcome = match source {
-            Source::Kept(reason) => self.kept(address, reason),
+            Source::Kept(reason) => {
+                Outcome { source: own_source, ..Outcome::new(Verdict::Delivered, reason) }
+            }
             Source::Replaced(Some(source), reason) => {
                 Outcome { source: Some(source.ip()), ..Outcome::new(Verdict::Delivered, reason) }
             }
             Source::Replaced(None, _) => Outcome::stopped(Event::NoSourceAddress),
             Source::Stopped(event) => Outcome::stopped(event),
         };
-        // A bridge switches between its own pods, unseen by the node's routing.
-        let is_switched = frontend.is_none() && self.client.link.as_deref() == Some(name);
-        if let Some(source) = self.client.address
-            && self.client.origin != Origin::Host
-            && outcome.verdict == Verdict::Delivered
-            && !is_switched
-        {
-            let probe = Probe { source, destination: address, protocol: to.proto.0, link: name };
-            if let Some(rule) = self.masquerading.culprit(&probe) {
-                outcome.source = None;
-                outcome.reason = format!("a rule that is not sluice's replaces the source: {rule}");
-            }
-        }
         outcome.link = Some(name.into());
         Ok(outcome)
     }

@@ -25,36 +25,34 @@ impl Inquiry<'_> {
             _ => "the maps are changing",
         };
         // The maps know the endpoints that serve, and only the objects know the rest and the reasons.
-        let mut reasons = BTreeMap::<SocketAddr, &str>::new();
+        let mut reasons = BTreeMap::<SocketAddr, String>::new();
         self.view.state.maps.members.scan(|key, membership| {
             let reason = match is_local {
                 _ if membership.intersects(set.membership) => member(),
                 true => "the policy is Local, and it is on another node or terminating",
                 false => "it is terminating, or its topology hints are for elsewhere",
             };
-            reasons
-                .extend((key.port == frontend.port).then(|| (key.backend.socket_addr(), reason)));
+            reasons.extend(
+                (key.port == frontend.port).then(|| (key.backend.socket_addr(), reason.into())),
+            );
             true
         })?;
         for backend in self.planned(frontend) {
             if !backend.membership.intersects(set.membership) {
-                reasons.insert(backend.addr, why_not(backend.endpoint, is_local));
+                reasons.insert(backend.addr, self.why_not(backend.endpoint, is_local));
             } else {
                 reasons
                     .entry(backend.addr)
-                    .or_insert("it is eligible, but not in the maps; run `sluice doctor`");
+                    .or_insert("it is eligible, but not in the maps; run `sluice doctor`".into());
             }
         }
         for backend in eligible {
             reasons.remove(&backend.socket_addr());
         }
-        Ok(reasons
-            .into_iter()
-            .map(|(address, why)| Excluded { address, reason: why.into() })
-            .collect())
+        Ok(reasons.into_iter().map(|(address, reason)| Excluded { address, reason }).collect())
     }
 
-    fn planned(&self, frontend: &Frontend) -> Vec<endpoints::Backend<'_>> {
+    pub(super) fn planned(&self, frontend: &Frontend) -> Vec<endpoints::Backend<'_>> {
         let Ok(objects) = &self.view.objects else { return Vec::new() };
         let found = objects.cluster.services.iter().find_map(|(name, service)| {
             let (port, family, _) =
@@ -68,18 +66,29 @@ impl Inquiry<'_> {
         });
         found.unwrap_or_default()
     }
-}
 
-fn why_not(endpoint: &model::Endpoint, is_local: bool) -> &'static str {
-    match endpoint {
-        model::Endpoint { local: false, .. } if is_local => {
-            "the policy is Local, and its nodeName is not this node's"
-        }
-        model::Endpoint { ready: true, .. } => "its topology hints are for another node or zone",
-        model::Endpoint { terminating: true, serving: true, .. } => {
-            "it is terminating, and others are ready"
-        }
-        model::Endpoint { terminating: true, .. } => "it is terminating, and no longer serving",
-        _ => "it is not ready",
+    fn why_not(&self, endpoint: &model::Endpoint, is_local: bool) -> String {
+        let why = match endpoint {
+            model::Endpoint { local: false, addr, .. } if is_local => {
+                let (name, own) = (self.view.node_name_of(*addr), &self.view.notes.node_name);
+                return match self.view.is_misnamed(*addr) {
+                    true => format!(
+                        "it runs on this node, but the names differ: its nodeName is {name}, and this Node is {own:?}"
+                    ),
+                    false => format!(
+                        "the policy is Local, and its nodeName is not this node's: it is {name}, not {own:?}"
+                    ),
+                };
+            }
+            model::Endpoint { ready: true, .. } => {
+                "its topology hints are for another node or zone"
+            }
+            model::Endpoint { terminating: true, serving: true, .. } => {
+                "it is terminating, and others are ready"
+            }
+            model::Endpoint { terminating: true, .. } => "it is terminating, and no longer serving",
+            _ => "it is not ready",
+        };
+        why.into()
     }
 }

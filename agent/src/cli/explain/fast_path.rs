@@ -4,11 +4,7 @@ use std::io;
 
 use sluice_ebpf::{LinkFlags, Proto};
 
-use super::{
-    client::Origin,
-    inquiry::Inquiry,
-    report::{Explanation, Verdict},
-};
+use super::{client::Origin, inquiry::Inquiry, report::Explanation};
 
 impl Inquiry<'_> {
     /// `None` if it can, on the way to at least one of its outcomes.
@@ -23,7 +19,7 @@ impl Inquiry<'_> {
         let mut why = "the node does not forward this flow".to_owned();
         let forwarded = explanation.outcomes.iter().filter(|outcome| {
             self.client.origin != Origin::Host
-                && outcome.verdict == Verdict::Delivered
+                && outcome.verdict.may_arrive()
                 && outcome.destination.is_some_and(|to| !self.view.is_hosts(to.ip()))
         });
         for outcome in forwarded {

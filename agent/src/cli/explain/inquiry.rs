@@ -3,17 +3,13 @@
 use sluice_ebpf::Endpoint;
 
 use super::{client::Client, lookup::Reader};
-use crate::{
-    cli::view::View,
-    host::{Routing, netfilter::Masquerading},
-};
+use crate::{cli::view::View, host::stack::Stack};
 
 /// One question, and what is needed to answer it.
 pub struct Inquiry<'a> {
     pub view: &'a View,
     pub maps: Reader<'a>,
-    pub routing: Routing<'a>,
-    pub masquerading: Masquerading<'a>,
+    pub stack: Stack<'a>,
     pub client: Client,
     pub to: Endpoint,
 }

@@ -1,27 +1,26 @@
-//! `sluice explain`: what would become of a new flow, worked out from the maps and the routing table.
+//! `sluice explain`: what would become of a new flow, worked out from the maps, the routes and the rules.
 
 mod client;
+mod doubts;
 mod egress;
+mod ends;
 mod excluded;
 mod fast_path;
 mod inquiry;
 mod lookup;
-mod report;
+mod probe;
+pub mod report;
 mod service;
+mod target;
 
-use std::{io, net::SocketAddr};
+use std::io;
 
-use anyhow::{Context, Result, ensure};
-use sluice_ebpf::{Endpoint, Options, Proto};
+use anyhow::Result;
+use sluice_ebpf::Proto;
 
-use self::{
-    client::{Client, Origin},
-    inquiry::Inquiry,
-    lookup::Reader,
-    report::Explanation,
-};
+use self::{client::Origin, inquiry::Inquiry, lookup::Reader, report::Explanation, target::Target};
 use super::{common::Common, objects::ClusterArgs, output::write_json, view::View};
-use crate::host::{Routing, netfilter::Masquerading};
+use crate::host::stack::Stack;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -29,9 +28,12 @@ pub struct Args {
     /// The client: an address, one of this node's pods as NAMESPACE/NAME, or "host"
     #[arg(long, value_name = "ADDR|POD|host")]
     from: String,
-    /// What it dials
-    #[arg(long, value_name = "ADDR:PORT", value_parser = destination)]
-    to: SocketAddr,
+    /// What it dials: an address, or a Service as svc/NAMESPACE/NAME:PORT
+    #[arg(long, value_name = "ADDR:PORT|SERVICE", value_parser = Target::parse)]
+    to: Target,
+    /// Also make one real connection from the client, and show the hooks that it passes
+    #[arg(long)]
+    probe: bool,
     /// Over UDP, not TCP
     #[arg(long)]
     udp: bool,
@@ -44,34 +46,26 @@ pub struct Args {
     cluster: ClusterArgs,
 }
 
-fn destination(text: &str) -> Result<SocketAddr> {
-    let to: SocketAddr =
-        text.trim().parse().ok().context("write it as 10.96.0.1:443 or [fd00::1]:443")?;
-    let addr = to.ip().to_canonical();
-    ensure!(!addr.is_unspecified(), "give one of the node's addresses, not the wildcard");
-    Ok(SocketAddr::new(addr, to.port()))
-}
-
 pub fn run(args: &Args) -> Result<()> {
     let view = View::take(&args.common, &args.cluster)?;
-    let protocol = match (args.udp, args.sctp) {
-        (true, _) => Proto::UDP,
-        (_, true) => Proto::SCTP,
-        _ => Proto::TCP,
-    };
-    let routing = Routing::new(&view.kernel);
+    let protocol = args.udp.then_some(Proto::UDP).or(args.sctp.then_some(Proto::SCTP));
+    let (client, to) = args.to.resolve(&view, args.from.trim(), protocol)?;
     let inquiry = Inquiry {
         view: &view,
         maps: Reader::new(&view.state.maps),
-        client: Client::identify(&view, &routing, args.from.trim(), args.to.ip())?,
-        routing,
-        masquerading: Masquerading::new(view.rules.as_deref().unwrap_or_default()),
-        to: Endpoint::from_socket_addr(args.to, protocol),
+        stack: Stack::new(&view.kernel, &view.rules),
+        client,
+        to,
     };
     let mut explanation = inquiry.explain()?;
+    inquiry.raise_doubts(&mut explanation)?;
+    inquiry.follow_ends(&mut explanation)?;
     explanation.notes.extend(inquiry.caveats(&explanation));
     explanation.no_fast_path = inquiry.why_no_fast_path(&explanation)?;
     explanation.fast_path = explanation.no_fast_path.is_none();
+    if args.probe {
+        inquiry.probe(&mut explanation)?;
+    }
     let out = &mut io::stdout();
     Ok(if args.common.json { write_json(out, &explanation) } else { explanation.write(out) }?)
 }
@@ -79,13 +73,8 @@ pub fn run(args: &Args) -> Result<()> {
 impl Inquiry<'_> {
     fn caveats(&self, explanation: &Explanation) -> Vec<String> {
         let mut notes = Vec::new();
-        if !self.view.state.config.options.intersects(Options::ACTIVE) {
-            notes.push(
-                "the programs are not active yet, so none of this applies until they are".into(),
-            );
-        }
         if let (Origin::External, Some(address)) = (self.client.origin, self.client.address)
-            && self.view.notes.cluster_cidrs.iter().any(|cidr| cidr.contains(&address))
+            && self.view.is_in_pod_range(address)
         {
             notes.push(format!(
                 "{address} looks like another node's pod. That node translates its flows first, so ask there too"
@@ -93,9 +82,6 @@ impl Inquiry<'_> {
         }
         if let (Some(_), Err(error)) = (&explanation.frontend, &self.view.objects) {
             notes.push(format!("endpoints that take no traffic may be missing here: {error:#}"));
-        }
-        if let Err(error) = &self.view.rules {
-            notes.push(format!("another program's rule may change the source address: {error:#}"));
         }
         notes
     }

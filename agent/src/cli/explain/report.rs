@@ -1,20 +1,22 @@
 //! The answer, as text and as JSON.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write},
     net::{IpAddr, SocketAddr},
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sluice_ebpf::Event;
 
 use super::client::Client;
 use crate::cli::{
-    output::{cells, or_dash, word, write_aligned},
+    output::{abridged, cells, or_dash, word, write_aligned},
     state::ServiceName,
+    trace::line::Line,
 };
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
     pub client: Client,
@@ -23,7 +25,7 @@ pub struct Explanation {
     pub path: Path,
     pub path_reason: String,
     /// Who makes the DNAT, if a packet gets one.
-    pub engine: Option<&'static str>,
+    pub engine: Option<String>,
     /// Whether a busy flow that the node forwards may take the fast path.
     pub fast_path: bool,
     pub no_fast_path: Option<String>,
@@ -33,9 +35,13 @@ pub struct Explanation {
     /// The Service's other endpoints.
     pub excluded: Vec<Excluded>,
     pub notes: Vec<String>,
+    /// What could still stop or change the flow, and could not be seen.
+    #[serde(default)]
+    pub not_checked: Vec<String>,
+    pub probe: Option<Probe>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Path {
     Socket,
@@ -44,27 +50,32 @@ pub enum Path {
     None,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct FrontendMatch {
     #[serde(flatten)]
     pub name: ServiceName,
-    pub r#type: &'static str,
+    pub r#type: String,
     /// The traffic policy that applies to this client.
-    pub policy: &'static str,
+    pub policy: String,
     pub affinity_seconds: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Verdict {
+    /// Nothing stops it, as far as [`Outcome::checked_up_to`].
     Delivered,
+    /// It reaches a pod, but other software has hidden its source.
+    Masqueraded,
+    /// Something on its way may or may not stop it.
+    Unknown,
     Refused,
     Dropped,
     Unreachable,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Outcome {
     pub verdict: Verdict,
@@ -73,30 +84,109 @@ pub struct Outcome {
     /// The address that the destination sees.
     pub source: Option<IpAddr>,
     /// The reason under which a drop is counted and traced.
-    pub event: Option<&'static str>,
+    pub event: Option<String>,
     pub reason: String,
+    /// The last place that the flow was followed to.
+    pub checked_up_to: Option<String>,
+    /// The Node that gets it next, and can be asked about the rest.
+    pub next_node: Option<String>,
+}
+
+impl Verdict {
+    /// Whether the flow may get further.
+    pub fn may_arrive(self) -> bool {
+        matches!(self, Self::Delivered | Self::Masqueraded | Self::Unknown)
+    }
+}
+
+/// One real connection.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Probe {
+    pub result: ProbeResult,
+    /// Where the programs sent it, or else what was dialled.
+    pub destination: SocketAddr,
+    pub seconds: f64,
+    /// `None` if the prediction or the result leaves that open.
+    pub as_predicted: Option<bool>,
+    pub hooks: Vec<Line>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProbeResult {
+    Answered,
+    Refused,
+    Unreachable,
+    Unanswered,
 }
 
 impl Outcome {
     pub fn new(verdict: Verdict, reason: impl Into<String>) -> Self {
         let reason = reason.into();
-        Self { verdict, destination: None, link: None, source: None, event: None, reason }
+        let (destination, link, source, event, checked_up_to, next_node) = Default::default();
+        Self { verdict, destination, link, source, event, reason, checked_up_to, next_node }
+    }
+
+    /// Takes in what was found further on the way. The first thing that is certain to stop the flow decides.
+    pub fn meet(&mut self, verdict: Verdict, reason: impl Into<String>) {
+        let is_news = match self.verdict {
+            Verdict::Delivered => true,
+            Verdict::Masqueraded | Verdict::Unknown => !verdict.may_arrive(),
+            _ => false,
+        };
+        if is_news {
+            (self.verdict, self.reason) = (verdict, reason.into());
+        }
+        if !self.verdict.may_arrive() {
+            (self.source, self.checked_up_to, self.next_node) = (None, None, None);
+        }
     }
 
     pub fn stopped(event: Event) -> Self {
         let is_refusal = matches!(event, Event::NoEndpoints | Event::UndefinedPort);
         let verdict = if is_refusal { Verdict::Refused } else { Verdict::Dropped };
-        Self { event: Some(event.name()), ..Self::new(verdict, event.help()) }
+        Self { event: Some(event.name().into()), ..Self::new(verdict, event.help()) }
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Excluded {
     pub address: SocketAddr,
     pub reason: String,
 }
 
 impl Explanation {
+    pub fn leave_unchecked(&mut self, what: impl Into<String>) {
+        let what = what.into();
+        if !self.not_checked.contains(&what) {
+            self.not_checked.push(what);
+        }
+    }
+
+    /// Says which other Nodes have not been asked, in place of what was said before.
+    pub fn name_next_nodes(&mut self) {
+        const START: &str = "the rest of the way on ";
+        self.not_checked.retain(|what| !what.starts_with(START));
+        let onward = || self.outcomes.iter().filter(|outcome| outcome.next_node.is_some());
+        let nodes = Vec::from_iter(BTreeSet::from_iter(onward().flat_map(|it| &it.next_node)));
+        let Some(first) = onward().next() else { return };
+        let flag = if self.protocol == "TCP" {
+            String::new()
+        } else {
+            format!(" --{}", self.protocol.to_lowercase())
+        };
+        let what = format!(
+            "{START}{}, where routes and rules can still stop it or change its source. Use `kubectl sluice explain`, \
+             or ask {} `sluice explain --from {} --to {}{flag}`",
+            abridged(&nodes, 3, ", "),
+            or_dash(first.next_node.as_ref()),
+            first.source.map_or("SOURCE".into(), |source| source.to_string()),
+            or_dash(first.destination),
+        );
+        self.not_checked.insert(0, what);
+    }
+
     pub fn write(&self, out: &mut impl Write) -> io::Result<()> {
         let service = self.frontend.as_ref().map_or("none".into(), |found| {
             let affinity = found.affinity_seconds.map(|seconds| format!(", affinity {seconds}s"));
@@ -109,18 +199,24 @@ impl Explanation {
             cells!["Service:", service],
             cells!["Path:", format!("{}, because {}", word(self.path), self.path_reason)],
         ]];
-        sections[0].extend(self.engine.map(|engine| cells!["Engine:", engine]));
+        sections[0].extend(self.engine.iter().map(|engine| cells!["Engine:", engine]));
         let reason = self.no_fast_path.as_ref().map(|why| format!("no, because {why}"));
         sections[0]
             .push(cells!["Fast path:", reason.as_deref().unwrap_or("yes, once the flow is busy")]);
-        let mut outcomes = vec![cells!["VERDICT", "DESTINATION", "LINK", "SEES SOURCE", "BECAUSE"]];
+        let mut outcomes =
+            vec![cells!["VERDICT", "DESTINATION", "LINK", "SOURCE", "CHECKED UP TO", "BECAUSE"]];
         outcomes.extend(self.outcomes.iter().map(|outcome| {
-            let event = outcome.event.map(|event| format!("{event}: ")).unwrap_or_default();
+            let event =
+                outcome.event.as_ref().map(|event| format!("{event}: ")).unwrap_or_default();
             cells![
                 word(outcome.verdict),
                 or_dash(outcome.destination),
                 or_dash(outcome.link.as_ref()),
-                or_dash(outcome.source),
+                match outcome.source {
+                    None if outcome.verdict.may_arrive() => "unknown".into(),
+                    source => or_dash(source),
+                },
+                or_dash(outcome.checked_up_to.as_ref()),
                 event + &outcome.reason,
             ]
         }));
@@ -130,7 +226,21 @@ impl Explanation {
                 self.excluded.iter().map(|endpoint| cells![endpoint.address, endpoint.reason]);
             sections.push([cells!["NOT ELIGIBLE", "BECAUSE"]].into_iter().chain(rows).collect());
         }
+        if let Some(probe) = &self.probe {
+            let agreement = match probe.as_predicted {
+                Some(true) => ", as predicted",
+                Some(false) => ", against the prediction",
+                None => "",
+            };
+            let Probe { result, destination, seconds, .. } = *probe;
+            let summary =
+                format!("{destination} {} after {:.1}ms{agreement}", word(result), seconds * 1e3);
+            sections.push(vec![cells!["Probe:", summary]]);
+            let titles = probe.hooks.first().map(|_| Line::TITLES.map(String::from).to_vec());
+            sections.push(titles.into_iter().chain(probe.hooks.iter().map(Line::cells)).collect());
+        }
         sections.push(self.notes.iter().map(|note| cells!["Note:", note]).collect());
+        sections.push(self.not_checked.iter().map(|what| cells!["Not checked:", what]).collect());
         for (index, lines) in sections.iter().filter(|lines| !lines.is_empty()).enumerate() {
             out.write_all(if index > 0 { b"\n" } else { b"" })?;
             write_aligned(out, lines, &mut Vec::new())?;

@@ -1,6 +1,6 @@
 //! The choice of a backend, by the decisions that the programs make.
 
-use std::io;
+use std::{collections::HashSet, io};
 
 use sluice_ebpf::{
     Addr, AddressRoles, AffinityKey, BackendSet, Endpoint, Event, FlowFlags, Frontend,
@@ -15,9 +15,10 @@ use sluice_ebpf::{
 
 use super::{
     client::Origin,
+    egress::Choice,
     inquiry::Inquiry,
     lookup::Socket,
-    report::{Explanation, FrontendMatch, Outcome, Path},
+    report::{Explanation, FrontendMatch, Outcome, Path, Verdict},
 };
 use crate::{
     cli::{
@@ -62,6 +63,8 @@ impl Inquiry<'_> {
             outcomes: Vec::new(),
             excluded: Vec::new(),
             notes: Vec::new(),
+            not_checked: Vec::new(),
+            probe: None,
         };
         match fate {
             Fate::Served { client, flags } => {
@@ -69,7 +72,7 @@ impl Inquiry<'_> {
             }
             Fate::Denied(reason) => self.deny(&frontend, reason, &mut explanation)?,
             Fate::Exempt => {
-                explanation.outcomes.push(self.leave(self.to, None, None)?);
+                explanation.outcomes.push(self.leave(self.to, None)?);
                 let note =
                     "the address is in --exempt-addresses, and a socket of this node listens there";
                 explanation.notes.push(note.into());
@@ -78,7 +81,7 @@ impl Inquiry<'_> {
                 explanation.outcomes.push(Outcome::stopped(Event::UndefinedPort))
             }
             Fate::NotAService => {
-                explanation.outcomes.push(self.leave(self.to, None, None)?);
+                explanation.outcomes.push(self.leave(self.to, None)?);
                 if path != Path::None
                     && self.view.is_hosts(self.to.addr.ip())
                     && service::find_frontend(
@@ -97,7 +100,7 @@ impl Inquiry<'_> {
         if explanation
             .outcomes
             .iter()
-            .any(|outcome| outcome.event == Some(Event::UnallocatedAddress.name()))
+            .any(|outcome| outcome.event.as_deref() == Some(Event::UnallocatedAddress.name()))
         {
             let note = "if a real server has this address, pass --unallocated-addresses=route";
             explanation.notes.push(note.into());
@@ -246,8 +249,8 @@ impl Inquiry<'_> {
         let set = *service::backend_set(frontend, self.client.origin == Origin::External);
         explanation.frontend = Some(FrontendMatch {
             name: self.view.state.name(frontend.port),
-            r#type: frontend_type(frontend.flags),
-            policy: policy(&set),
+            r#type: frontend_type(frontend.flags).into(),
+            policy: policy(&set).into(),
             affinity_seconds: (frontend.affinity.0 != 0).then(|| seconds(frontend.affinity)),
         });
         set
@@ -312,27 +315,25 @@ impl Inquiry<'_> {
                     .into();
         }
         explanation.excluded = self.excluded(frontend, &set, &backends, sticky.is_some())?;
-        if let Some(flags) = flags {
-            let (config, external) =
-                (&self.view.state.config, self.client.origin == Origin::External);
-            let is_handed_off = |backend| {
-                !flags.contains(FlowFlags::FROM_HOST)
-                    && hands_off(
-                        &self.maps,
-                        config,
-                        &client,
-                        backend,
-                        external,
-                        self.client.ifindex,
-                    )
-            };
-            explanation.engine = Some(engine(backends.iter().any(is_handed_off)));
-        }
+        let (config, external) = (&self.view.state.config, self.client.origin == Origin::External);
+        let is_handed_off = |backend: &Endpoint| {
+            flags.is_some_and(|flags| !flags.contains(FlowFlags::FROM_HOST))
+                && hands_off(&self.maps, config, &client, backend, external, self.client.ifindex)
+        };
+        explanation.engine = flags.map(|_| engine(backends.iter().any(is_handed_off)).into());
         if backends.is_empty() {
             explanation.outcomes.push(Outcome::stopped(Event::BackendMissing));
         }
-        for backend in backends {
-            explanation.outcomes.push(self.leave(backend, Some(frontend), flags)?);
+        let planned = self.planned(frontend);
+        let listed = HashSet::<_>::from_iter(planned.iter().map(|backend| backend.addr));
+        for backend in &backends {
+            let choice = Choice { frontend, flags, is_handed_off: is_handed_off(backend) };
+            let mut outcome = self.leave(*backend, Some(choice))?;
+            if self.view.objects.is_ok() && !listed.contains(&backend.socket_addr()) {
+                let reason = "the maps have this backend, and the cluster no longer does; run `sluice doctor`";
+                outcome.meet(Verdict::Unknown, reason);
+            }
+            explanation.outcomes.push(outcome);
         }
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::rule::{Action, BaseChain, Rule, Table};
+use super::rule::{Action, BaseChain, Hook, Rule, Table};
 use crate::model::Family;
 
 /// nftables' own limit on jumps.
@@ -18,7 +18,7 @@ pub struct Chains<'a> {
 }
 
 impl<'a> Chains<'a> {
-    pub fn new(all: &'a [Rule]) -> Self {
+    pub fn new(all: impl IntoIterator<Item = &'a Rule>) -> Self {
         let mut this =
             Self { rules: BTreeMap::new(), bases: BTreeMap::new(), drop_policies: BTreeMap::new() };
         for rule in all {
@@ -41,15 +41,14 @@ impl<'a> Chains<'a> {
         self.drop_policies.get(&chain).copied()
     }
 
-    /// The base chains of this kind that see packets of `family`.
-    pub(super) fn bases(
-        &self,
-        kind: BaseChain,
-        family: Family,
-    ) -> impl Iterator<Item = ChainName<'a>> {
-        let bases =
-            self.bases.iter().filter(move |(_, base)| **base == kind).map(|(name, _)| *name);
-        bases.filter(move |(table, _)| table.family.is_none_or(|own| own == family))
+    /// The base chains that see packets of `family` at a hook, in the order in which they run.
+    pub(super) fn bases(&self, hook: Hook, family: Family) -> Vec<(ChainName<'a>, BaseChain)> {
+        let mut bases = Vec::from_iter(self.bases.iter().map(|(name, base)| (*name, *base)));
+        bases.retain(|((table, _), base)| {
+            base.hook == hook && table.family.is_none_or(|own| own == family)
+        });
+        bases.sort_by_key(|(_, base)| base.order());
+        bases
     }
 
     pub(super) fn bases_where(
@@ -71,6 +70,7 @@ impl<'a> Chains<'a> {
                 if let Action::Jump(next) | Action::Goto(next) = &rule.action {
                     waiting.push((&rule.table, next));
                 }
+                waiting.extend(rule.mapped_chains().map(|next| (&rule.table, next)));
                 rules.push(rule);
             }
         }

@@ -2,7 +2,7 @@
 
 use super::{
     bytes::{Attributes, address, field, span, text},
-    rule::{Action, End, Rule, State, Table, Test, Tool},
+    rule::{Action, End, MarkChange, Rule, State, Table, Test, Tool},
     xtables,
 };
 use crate::model::Family;
@@ -14,12 +14,13 @@ pub type Span = [Vec<u8>; 2];
 #[derive(Clone)]
 pub struct Set {
     pub spans: Vec<Span>,
-    /// The chains that a verdict map leads to.
-    pub chains: Vec<String>,
+    /// For a verdict map, the verdict of each span.
+    pub verdicts: Vec<Action>,
 }
 
 /// The type of object that `ct helper set` names.
 const HELPER: u32 = 3;
+const COUNTER: u32 = 1;
 
 pub fn could_be_iptables(table: &Table) -> bool {
     table.family.is_some() && ["filter", "nat", "mangle", "raw", "security"].contains(&&*table.name)
@@ -36,6 +37,7 @@ pub fn family(number: u8) -> Option<Family> {
 /// What an expression has put in a register.
 enum Loaded {
     Family,
+    EtherType,
     Protocol,
     /// An address and its full length. The expression may have loaded only a prefix of it.
     Address(End, usize),
@@ -44,6 +46,10 @@ enum Loaded {
     Link(End),
     LinkIndex(End),
     Mark,
+    PacketType,
+    TcpFlags,
+    /// The link that leads to the source, if it is the one that the packet came in on.
+    ReversePath,
     State,
     Status,
     Other(String),
@@ -57,11 +63,16 @@ pub struct Decoder {
     /// What is loaded comes from conntrack's original tuple, and not from the packet.
     is_original: bool,
     mask: Option<Vec<u8>>,
+    /// What is flipped after the mask is applied.
+    flip: Vec<u8>,
+    /// The constant that is in a register.
+    constant: Option<Vec<u8>>,
 }
 
 impl Decoder {
     pub fn new(rule: Rule) -> Self {
-        Self { family: rule.table.family, rule, loaded: None, is_original: false, mask: None }
+        let (loaded, mask, flip, constant) = Default::default();
+        Self { family: rule.table.family, rule, loaded, is_original: false, mask, flip, constant }
     }
 
     pub fn step(
@@ -78,7 +89,13 @@ impl Decoder {
         match name {
             "counter" | "log" => {}
             "payload" | "meta" | "fib" | "ct" if data.has(1) => self.load(name, data),
-            "bitwise" => self.mask = Some(data.value(4).into()),
+            // A shift, or a second step, is not followed.
+            "bitwise" if self.mask.is_some() || !data.has(4) => {
+                self.loaded = Some(Loaded::Other(name.into()))
+            }
+            "bitwise" => {
+                (self.mask, self.flip) = (Some(data.value(4).into()), data.value(5).into())
+            }
             "cmp" => self.compare(data.number(2), data.value(3)),
             "range" => {
                 let span = [data.value(3).into(), data.value(4).into()];
@@ -87,21 +104,11 @@ impl Decoder {
             "lookup" => {
                 // Register 0 holds the verdict.
                 if data.has(3) && data.number(3) == 0 {
-                    (self.rule.action, self.loaded) = (Action::Delegate("vmap".into()), None);
-                    match set(&data.text(1)) {
-                        Some(map) => self.rule.mapped_chains = map.chains,
-                        None => {
-                            self.rule.scope.per_packet = Some("vmap that cannot be read".into())
-                        }
-                    }
-                    return;
+                    return self.branch(set(&data.text(1)));
                 }
-                let is_plain = matches!(
-                    self.loaded,
-                    Some(Loaded::Address(..) | Loaded::Port(_) | Loaded::State)
-                );
+                let is_decoded = !matches!(self.loaded, None | Some(Loaded::Other(_)));
                 let spans =
-                    (is_plain && !data.has(3)).then(|| Some(set(&data.text(1))?.spans)).flatten();
+                    (is_decoded && !data.has(3)).then(|| Some(set(&data.text(1))?.spans)).flatten();
                 self.test_spans(spans, data.number(5) & 1 != 0);
             }
             "match" => {
@@ -112,12 +119,12 @@ impl Decoder {
                     data.get(3).0,
                 );
             }
-            "immediate" if data.number(1) != 0 => self.loaded = None,
-            "immediate" => self.rule.action = verdict(data.get(2).get(2)),
-            "target" => {
-                self.rule.scope.add_target(&data.text(1), data.get(3).0);
-                self.rule.action = xtables::target(&data.text(1), data.get(3).0);
+            "immediate" if data.number(1) != 0 => {
+                (self.loaded, self.constant) = (None, Some(data.value(2).into()))
             }
+            "immediate" => self.rule.action = verdict(data.get(2).get(2)),
+            "target" => xtables::add_target(&mut self.rule, &data.text(1), data.get(3).0),
+            "objref" if data.number(1) == COUNTER => {}
             "objref" if data.number(1) == HELPER => self.rule.action = Action::Helper(data.text(2)),
             "queue" => self.rule.action = Action::Delegate(name.into()),
             "notrack" => self.rule.action = Action::NoTrack,
@@ -125,9 +132,43 @@ impl Decoder {
             "nat" if data.number(1) == 0 => self.rule.action = Action::Snat,
             "nat" => self.rule.action = Action::Other("dnat".into()),
             "reject" => self.rule.action = Action::Reject,
-            "meta" | "ct" | "payload" => self.rule.action = Action::Other(format!("{name} set")),
+            "redir" | "tproxy" | "synproxy" | "fwd" => {
+                self.rule.action = Action::Other(name.into())
+            }
+            "meta" | "ct" | "payload" => self.store(name, data),
             _ => self.rule.require(Test::Other(name.into()), false),
         }
+    }
+
+    fn store(&mut self, name: &str, data: Attributes<'_>) {
+        const MARK: u32 = 3;
+        self.rule.action = Action::Other(format!("{name} set"));
+        let change = match (self.loaded.take(), self.mask.take(), self.constant.take()) {
+            (None, _, Some(value)) => MarkChange::Set { keep: 0, flip: field(&value, 0) },
+            (Some(Loaded::Mark), Some(mask), _) => {
+                MarkChange::Set { keep: field(&mask, 0), flip: field(&self.flip, 0) }
+            }
+            _ => MarkChange::Unknown(u32::MAX),
+        };
+        if (name, data.number(2)) == ("meta", MARK) {
+            let is_first = self.rule.mark_change.is_none();
+            self.rule.mark_change =
+                Some(if is_first { change } else { MarkChange::Unknown(u32::MAX) });
+        }
+    }
+
+    fn branch(&mut self, map: Option<Set>) {
+        self.rule.action = Action::Delegate("vmap".into());
+        self.rule.branches = map.map(|Set { spans, verdicts }| {
+            let test = |span| self.within(&[span]).filter(|_| self.mask.is_none());
+            let tests =
+                spans.into_iter().map(|span| test(span).unwrap_or(Test::Other("key".into())));
+            tests.zip(verdicts).collect()
+        });
+        if self.rule.branches.is_none() {
+            self.rule.scope.per_packet = Some("vmap that cannot be read".into());
+        }
+        self.loaded = None;
     }
 
     fn load(&mut self, name: &str, data: Attributes<'_>) {
@@ -144,9 +185,14 @@ impl Decoder {
             ("payload", 1, 16, Some(V4)) => Loaded::Address(Destination, 4),
             ("payload", 1, 8, Some(V6)) => Loaded::Address(Source, 16),
             ("payload", 1, 24, Some(V6)) => Loaded::Address(Destination, 16),
-            ("payload", 2, 0, _) => Loaded::Port(Source),
+            ("payload", 2, 0, _) if data.number(4) <= 2 => Loaded::Port(Source),
             ("payload", 2, 2, _) => Loaded::Port(Destination),
+            ("payload", 2, 13, _) if data.number(4) == 1 => Loaded::TcpFlags,
+            ("payload", 0, 12, _) | ("meta", 1, ..) => Loaded::EtherType,
             ("meta", 3, ..) => Loaded::Mark,
+            ("meta", 19, ..) => Loaded::PacketType,
+            // By the source and the input link, with or without the mark, as a link or as whether there is one.
+            ("fib", 1, flags, _) if flags & !(4 | 32) == 1 | 8 => Loaded::ReversePath,
             ("meta", 4, ..) => Loaded::LinkIndex(Source),
             ("meta", 5, ..) => Loaded::LinkIndex(Destination),
             ("meta", 6, ..) => Loaded::Link(Source),
@@ -161,13 +207,15 @@ impl Decoder {
             ("ct", 22, ..) if self.is_original => Loaded::Address(Destination, 16),
             _ => Loaded::Other(name.into()),
         };
-        (self.loaded, self.mask) = (Some(loaded), None);
+        (self.loaded, self.mask, self.flip) = (Some(loaded), None, Vec::new());
     }
 
     fn compare(&mut self, operator: u32, value: &[u8]) {
         const NOT_EQUAL: u32 = 1;
         let mask = self.mask.take().unwrap_or_else(|| vec![0xff; value.len()]);
+        let is_zero = |bytes: &[u8]| bytes.iter().all(|&byte| byte == 0);
         let test = match &self.loaded {
+            _ if !is_zero(&self.flip) => None,
             Some(Loaded::Address(..) | Loaded::Port(_)) if operator > NOT_EQUAL => {
                 // The operators are <, <=, > and >=, in that order. < is negated >=, and > is negated <=.
                 let (least, greatest) = (vec![0; value.len()], vec![0xff; value.len()]);
@@ -188,35 +236,62 @@ impl Decoder {
                 };
                 return self.conclude(states.map(Test::State), operator != NOT_EQUAL);
             }
-            // Other indexes than the loopback device's would need the list of links.
-            Some(Loaded::LinkIndex(end)) => (field::<u32>(value, 0) == 1).then(|| Test::Link {
-                end: *end,
-                name: "lo".into(),
-                is_prefix: false,
-            }),
+            Some(Loaded::ReversePath) => {
+                return self
+                    .conclude(Some(Test::ReversePath), is_zero(value) != (operator == NOT_EQUAL));
+            }
+            Some(Loaded::PacketType) => {
+                let exotic = Test::Exotic("meta pkttype".into());
+                return self.conclude(Some(exotic), is_zero(value) != (operator == NOT_EQUAL));
+            }
+            Some(Loaded::TcpFlags) => {
+                Some(Test::TcpFlags { mask: field(&mask, 0), value: field(value, 0) })
+            }
             Some(Loaded::Address(_, len)) if value.len() <= *len => {
                 span(value, &mask, *len).and_then(|span| self.within(&[span]))
             }
             Some(Loaded::Port(_)) if value.len() <= 2 => {
                 span(value, &mask, 2).and_then(|span| self.within(&[span]))
             }
-            Some(Loaded::Protocol) => Some(Test::Protocol(field(value, 0))),
-            Some(Loaded::Family) => family(field(value, 0)).map(Test::Family),
             Some(Loaded::Mark) => {
                 Some(Test::Mark { value: field(value, 0), mask: field(&mask, 0) })
             }
-            Some(Loaded::AddressType(end)) => {
-                (field::<u32>(value, 0) == u32::from(libc::RTN_LOCAL)).then_some(Test::Local(*end))
-            }
-            Some(Loaded::Link(end)) => {
-                Some(Test::Link { end: *end, name: text(value), is_prefix: !value.contains(&0) })
-            }
-            _ => None,
+            _ => self.equals(value),
         };
-        if let Some(Test::Family(family)) = test {
+        if let Some(Test::Family(family)) = test
+            && operator != NOT_EQUAL
+        {
             self.family = Some(family);
         }
         self.conclude(test, operator == NOT_EQUAL);
+    }
+
+    /// A test that the loaded value is `value`, for the kinds that have no ranges.
+    fn equals(&self, value: &[u8]) -> Option<Test> {
+        match *self.loaded.as_ref()? {
+            Loaded::Protocol => Some(Test::Protocol(field(value, 0))),
+            Loaded::Family => family(field(value, 0)).map(Test::Family),
+            Loaded::EtherType => Some(match i32::from(u16::from_be(field(value, 0))) {
+                libc::ETH_P_IP => Test::Family(Family::V4),
+                libc::ETH_P_IPV6 => Test::Family(Family::V6),
+                _ => Test::Exotic("ether type".into()),
+            }),
+            Loaded::Mark => Some(Test::Mark { value: field(value, 0), mask: u32::MAX }),
+            Loaded::AddressType(end) => match u8::try_from(field::<u32>(value, 0)).ok()? {
+                libc::RTN_LOCAL => Some(Test::Local(end)),
+                libc::RTN_UNICAST => None,
+                _ => Some(Test::Exotic("fib".into())),
+            },
+            Loaded::Link(end) => {
+                Some(Test::Link { end, name: text(value), is_prefix: !value.contains(&0) })
+            }
+            Loaded::LinkIndex(end) => {
+                let name = nix::net::if_::if_indextoname(field(value, 0)).ok()?;
+                Some(Test::Link { end, name: text(name.as_bytes()), is_prefix: false })
+                    .filter(|_| !name.is_empty())
+            }
+            _ => None,
+        }
     }
 
     fn test_spans(&mut self, spans: Option<Vec<Span>>, negated: bool) {
@@ -251,7 +326,10 @@ impl Decoder {
                 let bits = spans.iter().fold(0, |bits, [first, _]| bits | field::<u32>(first, 0));
                 Some(Test::State(states(bits)))
             }
-            _ => None,
+            _ => {
+                let single = |[first, last]: &Span| self.equals(first).filter(|_| first == last);
+                spans.iter().map(single).collect::<Option<_>>().map(Test::Any)
+            }
         }
     }
 
@@ -268,7 +346,7 @@ fn states(bits: u32) -> Vec<State> {
     State::from_mask(bits, &[(1 << 6, State::Untracked)])
 }
 
-fn verdict(verdict: Attributes<'_>) -> Action {
+pub fn verdict(verdict: Attributes<'_>) -> Action {
     match verdict.number(1) as i32 {
         libc::NF_DROP => Action::Drop,
         libc::NF_ACCEPT => Action::Accept,

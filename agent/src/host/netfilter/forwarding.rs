@@ -51,7 +51,7 @@ impl<'a> Walk<'a, '_> {
             if rule.scope.per_packet.is_some() {
                 return Err(rule);
             }
-            for target in &rule.mapped_chains {
+            for target in rule.mapped_chains() {
                 self.chain((&rule.table, target))?;
             }
             let (decides, leaves) = match &rule.action {

@@ -94,6 +94,15 @@ fn get_option(socket: &Socket, level: i32, option: i32, buffer: &mut [u8]) -> io
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
+fn priority(table: &str) -> i32 {
+    match table {
+        "raw" => -300,
+        "mangle" => -150,
+        "security" => 50,
+        _ => 0,
+    }
+}
+
 /// The name, revision and data of a match or a target.
 fn extension(bytes: &[u8]) -> (String, u8, &[u8]) {
     let name = text(&field::<[u8; 29]>(bytes, 2));
@@ -140,16 +149,21 @@ impl Layout {
             let [entries @ .., (Some(start), policy)] = entries else { continue };
             let Some(chain) = chains.get(start) else { continue };
             let hook = HOOKS.iter().zip(Hook::ALL).find(|(name, _)| *name == chain);
-            let base = hook.map(|(_, hook)| BaseChain { hook, is_nat: table.name == "nat" });
+            let base = hook.map(|(_, hook)| BaseChain {
+                hook,
+                is_nat: table.name == "nat",
+                priority: priority(&table.name),
+            });
             rules.extend(entries.iter().zip(1..).map(|((_, entry), position)| {
                 let mut rule = Rule::new(Tool::IptablesLegacy, table, chain);
                 rule.position = position;
                 rule.base = base;
                 self.add_conditions(&mut rule, entry);
-                rule.action = self.action(entry, &chains);
                 let (target, _, data) = extension(self.parts(entry).1);
-                if !target.is_empty() {
-                    rule.scope.add_target(&target, data);
+                if target.is_empty() {
+                    rule.action = self.action(entry, &chains);
+                } else {
+                    xtables::add_target(&mut rule, &target, data);
                 }
                 rule
             }));
@@ -186,7 +200,7 @@ impl Layout {
         }
         // Only IPv4 has a flag for fragments. IPv6's bit in that place says that a protocol is given.
         if len == 4 && field::<u8>(entry, self.flags_at) & 1 != 0 {
-            rule.require(Test::Other("fragment".into()), false);
+            rule.require(Test::Exotic("fragment".into()), is_inverted(0x20));
         }
         for (_, item) in items(self.parts(entry).0, 0) {
             let (name, revision, data) = extension(item);
@@ -194,11 +208,11 @@ impl Layout {
         }
     }
 
+    /// Of an entry with the standard target.
     fn action(&self, entry: &[u8], chains: &BTreeMap<usize, String>) -> Action {
-        let (name, _, data) = extension(self.parts(entry).1);
+        let (_, _, data) = extension(self.parts(entry).1);
         let is_goto = field::<u8>(entry, self.flags_at) & self.goto != 0;
         match field::<i32>(data, 0) {
-            _ if !name.is_empty() => xtables::target(&name, data),
             -1 => Action::Drop,
             -2 => Action::Accept,
             -5 => Action::Return,

@@ -5,33 +5,40 @@
 mod bytes;
 mod chains;
 mod expression;
-mod filter;
 mod forwarding;
+mod ipset;
 mod legacy;
-mod masquerading;
 mod nftables;
 mod packet;
 mod render;
 mod rule;
 mod scope;
+mod walk;
 mod xtables;
 
 use anyhow::{Context, Result};
 pub use chains::Chains;
-pub use masquerading::{Masquerading, Probe};
-pub use packet::{Address, Packet, Side};
+pub use packet::{Address, Packet, Side, Step};
 pub use render::Flows;
-pub use rule::{Action, BaseChain, Condition, End, Hook, Rule, State, Table, Test, Tool};
+pub use rule::{Action, BaseChain, Condition, End, Hook, Layer, Rule, State, Table, Test, Tool};
+pub use walk::{Cause, Effect, Walk};
 
-use self::rule::Layer;
 use super::modules;
 use crate::model::Family;
 
-/// Every rule of this network namespace's IP layer. The rules of a chain are in order.
-pub fn read() -> Result<Vec<Rule>> {
+/// The rules of one network namespace. The rules of a chain are in order.
+#[derive(Default)]
+pub struct Rules {
+    pub ip: Vec<Rule>,
+    /// nftables' `bridge` and `netdev` tables.
+    pub link_layer: Vec<Rule>,
+}
+
+pub fn read() -> Result<Rules> {
     let mut rules = read_all()?;
-    rules.retain(|rule| rule.table.layer == Layer::Ip);
-    Ok(rules)
+    ipset::fill_in(&mut rules);
+    let (ip, link_layer) = rules.into_iter().partition(|rule| rule.table.layer == Layer::Ip);
+    Ok(Rules { ip, link_layer })
 }
 
 /// Says which rule needs to see every packet of a forwarded connection, if there is one.

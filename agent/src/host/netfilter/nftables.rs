@@ -6,7 +6,7 @@ use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::{
     bytes::{Attributes, field, text},
-    expression::{Decoder, Set, could_be_iptables, family},
+    expression::{Decoder, Set, could_be_iptables, family, verdict},
     rule::{BaseChain, Hook, Layer, Rule, Table, Tool},
 };
 use crate::host::{
@@ -54,9 +54,12 @@ fn base_chain(table: &Table, chain: Attributes<'_>) -> Option<BaseChain> {
                 .copied()
                 .unwrap_or(Hook::Prerouting),
             is_nat: chain.text(7) == "nat",
+            priority: chain.get(4).number(2) as i32,
         },
         // A packet that the node routes enters and leaves devices and bridges, so it can meet any of their hooks.
-        Layer::Bridge | Layer::Device => BaseChain { hook: Hook::Forward, is_nat: false },
+        Layer::Bridge | Layer::Device => {
+            BaseChain { hook: Hook::Forward, is_nat: false, priority: 0 }
+        }
     })
 }
 
@@ -136,24 +139,27 @@ fn read_set(netlink: &mut Netlink, family: u8, table: &str, name: &str) -> Optio
     let names =
         [(1, table), (2, name)].map(|(kind, s)| attribute(kind, format!("{s}\0").as_bytes()));
     let request = [&[family, 0, 0, 0], &names.concat()[..]].concat();
-    let (mut keys, mut chains) = (Vec::new(), Vec::new());
+    let mut keys = Vec::new();
     for (_, message) in dump(netlink, GET_SET_ELEMENTS, &request).ok()? {
         for element in Attributes(&message).get(3).list() {
-            keys.push((element.value(1).to_vec(), element.number(3) & 1 == 0));
-            let verdict = element.get(2).get(2);
-            chains.extend(verdict.has(2).then(|| verdict.text(2)));
+            let action = verdict(element.get(2).get(2));
+            keys.push((element.value(1).to_vec(), element.number(3) & 1 == 0, action));
         }
     }
-    keys.sort();
+    keys.sort_by(|a, b| (&a.0, a.1).cmp(&(&b.0, b.1)));
     // A set stores an interval as two keys: its first value, and the value after its last.
-    let has_intervals = keys.iter().any(|(_, is_start)| !is_start);
-    let starts = keys.iter().enumerate().filter(|(_, (_, is_start))| *is_start);
-    let spans = starts.map(|(index, (first, _))| match keys.get(index + 1) {
-        _ if !has_intervals => [first.clone(), first.clone()],
-        Some((end, _)) => [first.clone(), predecessor(end.clone())],
-        None => [first.clone(), vec![0xff; first.len()]],
+    let has_intervals = keys.iter().any(|(_, is_start, _)| !is_start);
+    let starts = keys.iter().enumerate().filter(|(_, (_, is_start, _))| *is_start);
+    let entries = starts.map(|(index, (first, _, action))| {
+        let last = match keys.get(index + 1) {
+            _ if !has_intervals => first.clone(),
+            Some((end, ..)) => predecessor(end.clone()),
+            None => vec![0xff; first.len()],
+        };
+        ([first.clone(), last], action.clone())
     });
-    Some(Set { spans: spans.collect(), chains })
+    let (spans, verdicts) = entries.unzip();
+    Some(Set { spans, verdicts })
 }
 
 fn predecessor(mut number: Vec<u8>) -> Vec<u8> {

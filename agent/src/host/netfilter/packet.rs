@@ -1,30 +1,63 @@
 //! An imaginary packet, and whether a rule matches it.
 
-use std::{net::IpAddr, ops::RangeInclusive};
+use std::{
+    iter::successors,
+    net::{IpAddr, SocketAddr},
+    ops::RangeInclusive,
+};
 
 use ipnet::IpNet;
 
-use super::rule::{Condition, End, Rule, State, Test};
+use super::rule::{Condition, End, State, Test};
 use crate::model::Family;
+
+/// The ports that Linux gives to clients by default.
+const EPHEMERAL: RangeInclusive<u16> = 32768..=60999;
 
 /// Here and in [`Side`], `None` stands for a value that is not known.
 #[derive(Clone, Copy)]
 pub struct Packet<'a> {
     pub family: Family,
     pub protocol: u8,
+    pub step: Step,
     pub source: Side<'a>,
     pub destination: Side<'a>,
-    pub states: Option<&'a [State]>,
-    pub mark: Option<u32>,
+    /// What the client dialled, as conntrack has it.
+    pub original: Option<SocketAddr>,
+    /// Conntrack makes the flow's DNAT, so no nat chain sees it.
+    pub is_handed_off: bool,
+    /// The destination that the earliest chains see, if that DNAT is still to come.
+    pub before_dnat: Option<Side<'a>>,
+    pub has_reverse_path: Option<bool>,
+}
+
+/// The first three packets of a flow, which differ to a firewall.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    First,
+    Reply,
+    Acknowledgement,
 }
 
 /// Where a packet comes from, or where it goes.
 #[derive(Clone, Copy)]
 pub struct Side<'a> {
     pub address: Address<'a>,
+    /// `None` is a client's.
     pub port: Option<u16>,
-    /// The link that the packet comes in by, or leaves by.
+    /// The link that the packet comes in by, or leaves by. It is empty if there is none.
     pub link: Option<&'a str>,
+    /// Only one pod is behind that link.
+    pub is_own_link: bool,
+}
+
+/// What rules have done to a packet so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Labels {
+    pub mark: u32,
+    /// The bits of `mark` that are not known. They are zero there.
+    pub unknown_bits: u32,
+    pub is_untracked: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -55,38 +88,102 @@ impl Address<'_> {
 }
 
 impl Packet<'_> {
-    /// Whether the rule matches. `None` if that depends on something unknown.
-    pub(super) fn matches(&self, rule: &Rule) -> Option<bool> {
-        let mut all = Some(true);
-        for condition in &rule.conditions {
-            match self.meets(condition) {
-                Some(false) => return Some(false),
-                Some(true) => {}
-                None => all = None,
-            }
-        }
-        all
+    /// Whether all the conditions hold. `None` if that depends on something unknown.
+    pub(super) fn meets(&self, conditions: &[Condition], labels: Labels) -> Option<bool> {
+        let holds = |it: &Condition| Some(self.passes(&it.test, labels)? != it.negated);
+        any(conditions.iter().map(|it| holds(it).map(|holds| !holds))).map(|fails| !fails)
     }
 
-    fn meets(&self, condition: &Condition) -> Option<bool> {
-        let side = |end: &End| if *end == End::Source { self.source } else { self.destination };
-        let passes = match &condition.test {
+    pub(super) fn passes(&self, test: &Test, labels: Labels) -> Option<bool> {
+        const SYN: u8 = 0x02;
+        const ACK: u8 = 0x10;
+        Some(match test {
             Test::Family(family) => *family == self.family,
             Test::Protocol(number) => *number == self.protocol,
-            Test::Address(end, ranges) => side(end).address.is_in(ranges)?,
+            Test::Address(end, ranges) => self.side(*end).address.is_in(ranges)?,
             Test::Port(end, ranges) => {
-                let port = side(end).port?;
-                ranges.iter().any(|range| range.contains(&port))
+                let own = self.side(*end).port.map_or(EPHEMERAL, |port| port..=port);
+                let compare = |range: &RangeInclusive<u16>| {
+                    let is_apart = range.end() < own.start() || own.end() < range.start();
+                    let covers = range.contains(own.start()) && range.contains(own.end());
+                    (is_apart || covers).then_some(covers)
+                };
+                any(ranges.iter().map(compare))?
             }
-            Test::Local(end) => matches!(side(end).address, Address::Local(_)),
+            Test::Local(end) => matches!(self.side(*end).address, Address::Local(_)),
             Test::Link { end, name, is_prefix } => {
-                let link = side(end).link?;
+                let link = self.side(*end).link?;
                 link == name || (*is_prefix && link.starts_with(name))
             }
-            Test::Mark { value, mask } => self.mark? & mask == *value,
-            Test::State(wanted) => self.states?.iter().any(|state| wanted.contains(state)),
-            Test::OriginalAddress(_) | Test::OriginalPort(_) | Test::Other(_) => return None,
-        };
-        Some(passes != condition.negated)
+            Test::Mark { value, mask } => {
+                let differs = (labels.mark & mask ^ value) & !labels.unknown_bits != 0;
+                (differs || mask & labels.unknown_bits == 0).then_some(!differs)?
+            }
+            Test::State(wanted) => wanted.iter().any(|&state| match state {
+                _ if labels.is_untracked => state == State::Untracked,
+                State::New => self.step == Step::First,
+                State::Established => self.step != Step::First,
+                State::Dnat => self.is_handed_off,
+                _ => false,
+            }),
+            Test::OriginalAddress(ranges) => Address::Remote(self.original?.ip()).is_in(ranges)?,
+            Test::OriginalPort(ranges) => {
+                let port = self.original?.port();
+                ranges.iter().any(|range| range.contains(&port))
+            }
+            Test::Set { end, members, .. } => match (self.side(*end).address, members.as_ref()?) {
+                (Address::Local(address) | Address::Remote(address), members) => {
+                    successors(Some(address.into()), IpNet::supernet)
+                        .any(|it| members.contains(&it))
+                }
+                (Address::AnyExcept(excluded), members) => {
+                    let is_excluded =
+                        |member| excluded.iter().any(|net: &IpNet| net.contains(member));
+                    members.iter().all(|member: &IpNet| is_excluded(member)).then_some(false)?
+                }
+            },
+            Test::TcpFlags { mask, value } => {
+                let flags = match self.step {
+                    Step::First => SYN,
+                    Step::Reply => SYN | ACK,
+                    Step::Acknowledgement => ACK,
+                };
+                flags & mask == *value
+            }
+            Test::ReversePath => self.has_reverse_path?,
+            Test::Any(tests) => any(tests.iter().map(|test| self.passes(test, labels)))?,
+            Test::Exotic(_) => false,
+            Test::Other(_) => return None,
+        })
     }
+
+    /// Whether a test that the packet passes is about particular pods, as those of a NetworkPolicy are.
+    pub(super) fn is_singled_out_by(&self, test: &Test) -> bool {
+        match test {
+            Test::Address(_, ranges) => ranges.iter().all(|range| range.start() == range.end()),
+            Test::Link { end, is_prefix, .. } => !is_prefix && self.side(*end).is_own_link,
+            Test::Any(tests) => tests.iter().all(|test| self.is_singled_out_by(test)),
+            Test::Set { members, .. } => members.as_ref().is_none_or(|members| {
+                members.iter().all(|member| member.prefix_len() == member.max_prefix_len())
+            }),
+            _ => false,
+        }
+    }
+
+    fn side(&self, end: End) -> Side<'_> {
+        if end == End::Source { self.source } else { self.destination }
+    }
+}
+
+/// "Or", where `None` is not known.
+fn any(values: impl Iterator<Item = Option<bool>>) -> Option<bool> {
+    let mut result = Some(false);
+    for value in values {
+        match value {
+            Some(true) => return value,
+            Some(false) => {}
+            None => result = None,
+        }
+    }
+    result
 }

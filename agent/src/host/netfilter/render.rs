@@ -8,7 +8,7 @@ use sluice_ebpf::Proto;
 use super::rule::{Action, Condition, End, Layer, Rule, State, Test, Tool};
 use crate::{
     model::Family,
-    text::{abridged, lowercase},
+    text::{abridged, joined, lowercase, shell_word},
 };
 
 /// The most members of a set that are shown.
@@ -23,6 +23,8 @@ pub enum Flows {
     AnsweredBy(IpNet),
     /// TCP to this port of the node.
     ToPort(u16),
+    /// Those from or to an address in this range.
+    Of(IpNet),
 }
 
 impl Rule {
@@ -36,7 +38,7 @@ impl Rule {
 
     /// The command that removes it.
     pub fn removal(&self) -> String {
-        let Self { chain, handle, position, .. } = self;
+        let (Self { handle, position, .. }, chain) = (self, shell_word(&self.chain));
         match self.tool {
             Tool::Nft => format!("nft delete rule {} {chain} handle {handle}", self.nft_table()),
             _ => format!("{} -D {chain} {position}", self.iptables_table()),
@@ -45,31 +47,32 @@ impl Rule {
 
     /// The command that admits these flows in both directions, where this rule or policy drops them.
     pub fn exception(&self, flows: Flows) -> String {
-        let Self { chain, handle, position, .. } = self;
-        if self.tool == Tool::Nft {
-            let test = match flows {
-                Flows::Translated => "ct status dnat".into(),
-                Flows::AnsweredBy(range) => {
-                    format!("ct reply {} saddr {range}", ip(Family::of(range.addr())))
-                }
-                Flows::ToPort(port) => format!("tcp dport {port}"),
-            };
-            return match self.is_policy {
-                true => format!("nft add rule {} {chain} {test} accept", self.nft_table()),
-                false => format!(
-                    "nft insert rule {} {chain} handle {handle} {test} accept",
-                    self.nft_table()
-                ),
-            };
-        }
-        let test = match flows {
-            Flows::Translated => "-m conntrack --ctstate DNAT".into(),
-            Flows::AnsweredBy(range) => format!("-m conntrack --ctreplsrc {range}"),
-            Flows::ToPort(port) => format!("-p tcp --dport {port}"),
+        let ip = |range: IpNet| ip(Family::of(range.addr()));
+        let tests = match (flows, self.tool == Tool::Nft) {
+            (Flows::Translated, true) => vec!["ct status dnat".into()],
+            (Flows::Translated, false) => vec!["-m conntrack --ctstate DNAT".into()],
+            (Flows::AnsweredBy(range), true) => {
+                vec![format!("ct reply {} saddr {range}", ip(range))]
+            }
+            (Flows::AnsweredBy(range), false) => vec![format!("-m conntrack --ctreplsrc {range}")],
+            (Flows::ToPort(port), true) => vec![format!("tcp dport {port}")],
+            (Flows::ToPort(port), false) => vec![format!("-p tcp --dport {port}")],
+            (Flows::Of(range), true) => {
+                ["saddr", "daddr"].map(|end| format!("{} {end} {range}", ip(range))).into()
+            }
+            (Flows::Of(range), false) => ["-s", "-d"].map(|end| format!("{end} {range}")).into(),
         };
-        let place =
-            if self.is_policy { format!("-A {chain}") } else { format!("-I {chain} {position}") };
-        format!("{} {place} {test} -j ACCEPT", self.iptables_table())
+        let (Self { handle, position, .. }, chain) = (self, shell_word(&self.chain));
+        let (nft, iptables) = (self.nft_table(), self.iptables_table());
+        let command = |test: String| match (self.tool, self.is_policy) {
+            (Tool::Nft, true) => format!("nft add rule {nft} {chain} {test} accept"),
+            (Tool::Nft, false) => {
+                format!("nft insert rule {nft} {chain} handle {handle} {test} accept")
+            }
+            (_, true) => format!("{iptables} -A {chain} {test} -j ACCEPT"),
+            (_, false) => format!("{iptables} -I {chain} {position} {test} -j ACCEPT"),
+        };
+        joined(tests.into_iter().map(command), " && ")
     }
 
     fn nft_table(&self) -> String {
@@ -78,7 +81,7 @@ impl Rule {
             Layer::Bridge => "bridge",
             Layer::Device => "netdev",
         };
-        format!("{family} {}", self.table.name)
+        format!("{family} {}", shell_word(&self.table.name))
     }
 
     fn iptables_table(&self) -> String {
@@ -189,7 +192,17 @@ impl Condition {
                 let ranges = String::from_iter(ranges.iter().map(|range| ports(range, ':')));
                 format!("-m conntrack {not}--ctorigdstport {ranges}")
             }
-            Test::Other(name) => format!("-m {name} ..."),
+            Test::Set { end, name, .. } => {
+                format!("-m set {not}--match-set {name} {}", end.pick("src", "dst"))
+            }
+            Test::TcpFlags { mask, value } => {
+                format!("{not}--tcp-flags {} {}", tcp_flags(*mask), tcp_flags(*value))
+            }
+            Test::ReversePath => {
+                format!("-m rpfilter{}", if self.negated { " --invert" } else { "" })
+            }
+            Test::Any(_) => "...".into(),
+            Test::Exotic(name) | Test::Other(name) => format!("-m {name} ..."),
         }
     }
 
@@ -234,13 +247,43 @@ impl Condition {
                     if self.negated { "!=" } else { "==" }
                 )
             }
-            Test::Other(name) => format!("{name} ..."),
+            Test::Set { name, .. } => format!("xt match \"set\" {name}"),
+            Test::TcpFlags { mask, value } => {
+                format!(
+                    "tcp flags & {mask:#x} {} {value:#x}",
+                    if self.negated { "!=" } else { "==" }
+                )
+            }
+            Test::ReversePath => {
+                format!("fib saddr . iif oif {}", if self.negated { "missing" } else { "exists" })
+            }
+            // Each member is shown as the same subject and its own value.
+            Test::Any(tests) => {
+                let texts = tests
+                    .iter()
+                    .map(|test| Self { test: test.clone(), negated: false }.for_nft(header));
+                let texts = Vec::from_iter(texts);
+                let (subjects, values): (Vec<_>, Vec<_>) =
+                    texts.iter().filter_map(|text| text.rsplit_once(' ')).unzip();
+                format!(
+                    "{} {not}{}",
+                    subjects.first().unwrap_or(&"..."),
+                    set(values.into_iter().map(Into::into).collect())
+                )
+            }
+            Test::Exotic(name) | Test::Other(name) => format!("{name} ..."),
         }
     }
 }
 
 fn ip(family: Family) -> &'static str {
     if family == Family::V4 { "ip" } else { "ip6" }
+}
+
+fn tcp_flags(bits: u8) -> String {
+    let names = ["FIN", "SYN", "RST", "PSH", "ACK", "URG"].into_iter().zip(0..);
+    let set = names.filter(|(_, bit)| bits >> bit & 1 != 0).map(|(name, _)| name);
+    if bits == 0 { "NONE".into() } else { joined(set, ",") }
 }
 
 fn names(states: &[State]) -> String {

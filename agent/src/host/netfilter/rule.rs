@@ -1,6 +1,8 @@
 //! A decoded rule, in one form for iptables and nftables.
 
-use std::{net::IpAddr, ops::RangeInclusive};
+use std::{collections::BTreeSet, net::IpAddr, ops::RangeInclusive, sync::Arc};
+
+use ipnet::IpNet;
 
 use super::scope::Scope;
 use crate::model::Family;
@@ -50,6 +52,31 @@ impl Hook {
 pub struct BaseChain {
     pub hook: Hook,
     pub is_nat: bool,
+    pub priority: i32,
+}
+
+impl BaseChain {
+    /// When it runs among its hook's chains. All nat chains run where the kernel translates, whatever their priority.
+    pub(super) fn order(self) -> (i32, i32) {
+        let place = match self.hook {
+            _ if !self.is_nat => self.priority,
+            Hook::Prerouting | Hook::Output => DNAT_PRIORITY,
+            _ => SNAT_PRIORITY,
+        };
+        (place, self.priority)
+    }
+}
+
+pub(super) const DNAT_PRIORITY: i32 = -100;
+const SNAT_PRIORITY: i32 = 100;
+
+/// What a rule does to the packet's mark.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MarkChange {
+    /// It becomes `mark & keep ^ flip`.
+    Set { keep: u32, flip: u32 },
+    /// These bits come from elsewhere.
+    Unknown(u32),
 }
 
 /// Displays as the command that would add it.
@@ -67,8 +94,9 @@ pub struct Rule {
     pub handle: u64,
     pub conditions: Vec<Condition>,
     pub action: Action,
-    /// The chains that its verdict map leads to.
-    pub mapped_chains: Vec<String>,
+    /// The entries of its verdict map, if that could be read.
+    pub branches: Option<Vec<(Test, Action)>>,
+    pub mark_change: Option<MarkChange>,
     pub scope: Scope,
     pub comment: Option<String>,
 }
@@ -108,6 +136,24 @@ pub enum Test {
     /// The destination that the flow had before any NAT.
     OriginalAddress(Vec<RangeInclusive<IpAddr>>),
     OriginalPort(Vec<RangeInclusive<u16>>),
+    /// The address is in an ipset.
+    Set {
+        end: End,
+        index: u16,
+        name: String,
+        /// `None` if the set holds more than addresses, or could not be read.
+        members: Option<Arc<BTreeSet<IpNet>>>,
+    },
+    TcpFlags {
+        mask: u8,
+        value: u8,
+    },
+    /// The route to the source leaves by the link that the packet came in on.
+    ReversePath,
+    /// One of these holds.
+    Any(Vec<Test>),
+    /// It asks for what no plain unicast packet has, such as a multicast address. This is its name.
+    Exotic(String),
     /// Not decoded; this is its name.
     Other(String),
 }
@@ -169,7 +215,8 @@ impl Rule {
             handle: 0,
             conditions: Vec::new(),
             action: Action::Continue,
-            mapped_chains: Vec::new(),
+            branches: None,
+            mark_change: None,
             scope: Scope::default(),
             comment: None,
         }
@@ -204,6 +251,14 @@ impl Rule {
         self.table.name == "kube-proxy"
             || is_its(&self.chain)
             || matches!(&self.action, Action::Jump(chain) if is_its(chain))
+    }
+
+    /// The chains that its verdict map leads to.
+    pub(super) fn mapped_chains(&self) -> impl Iterator<Item = &str> {
+        self.branches.iter().flatten().filter_map(|(_, action)| match action {
+            Action::Jump(chain) | Action::Goto(chain) => Some(chain.as_str()),
+            _ => None,
+        })
     }
 
     /// The tests of the conditions that are not negated.

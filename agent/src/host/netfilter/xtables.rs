@@ -2,7 +2,7 @@
 
 use super::{
     bytes::{address, field, span, text},
-    rule::{Action, End, Rule, State, Test},
+    rule::{Action, End, MarkChange, Rule, State, Test},
 };
 use crate::model::Family;
 
@@ -22,8 +22,11 @@ pub fn add_match(rule: &mut Rule, name: &str, revision: u8, data: &[u8]) {
                     rule.require(Test::Port(end, vec![first..=last]), inverted >> index & 1 != 0);
                 }
             }
-            if name == "tcp" && (byte(8), byte(9)) != (0, 0) {
+            if name == "tcp" && byte(8) != 0 {
                 rule.require(Test::Other(name.into()), false);
+            }
+            if name == "tcp" && byte(9) != 0 {
+                rule.require(Test::TcpFlags { mask: byte(9), value: byte(10) }, inverted & 4 != 0);
             }
         }
         ("multiport", 1) if byte(0) < 2 => {
@@ -36,17 +39,31 @@ pub fn add_match(rule: &mut Rule, name: &str, revision: u8, data: &[u8]) {
             rule.require(Test::Port(ENDS[usize::from(byte(0))], ranges.collect()), byte(47) != 0);
         }
         ("addrtype", 1) => {
+            const UNICAST: u16 = 1 << 1;
             const LOCAL: u16 = 1 << 2;
             for (index, end) in ENDS.into_iter().enumerate() {
+                let negated = field::<u32>(data, 4) >> index & 1 != 0;
                 match field::<u16>(data, 2 * index) {
                     0 => {}
-                    LOCAL => {
-                        rule.require(Test::Local(end), field::<u32>(data, 4) >> index & 1 != 0)
+                    LOCAL => rule.require(Test::Local(end), negated),
+                    types if types & (UNICAST | LOCAL) == 0 => {
+                        rule.require(Test::Exotic(name.into()), negated)
                     }
                     _ => rule.require(Test::Other(name.into()), false),
                 }
             }
         }
+        ("set", 1..) if byte(2) == 1 => {
+            const INVERTED: u8 = 1;
+            const SOURCE: u8 = 1 << 1;
+            let end = if byte(3) & SOURCE != 0 { End::Source } else { End::Destination };
+            let set = Test::Set { end, index: field(data, 0), name: "...".into(), members: None };
+            rule.require(set, byte(3) & INVERTED != 0);
+        }
+        ("rpfilter", _) if byte(0) & 1 == 0 => rule.require(Test::ReversePath, byte(0) & 8 != 0),
+        ("pkttype", _) if byte(0) != 0 => rule.require(Test::Exotic(name.into()), byte(4) != 0),
+        // Without the header these never match, whatever they invert.
+        ("rt" | "frag" | "hbh" | "dst", _) => rule.require(Test::Exotic(name.into()), false),
         ("mark", 1) => {
             rule.require(Test::Mark { value: field(data, 0), mask: field(data, 4) }, byte(8) != 0);
         }
@@ -88,7 +105,22 @@ fn add_conntrack(rule: &mut Rule, data: &[u8]) {
 }
 
 /// `data` is the target's struct.
-pub fn target(name: &str, data: &[u8]) -> Action {
+pub fn add_target(rule: &mut Rule, name: &str, data: &[u8]) {
+    const RESTORE: u8 = 2;
+    rule.scope.add_target(name, data);
+    rule.action = action(name, data);
+    rule.mark_change = match name {
+        "MARK" => Some(MarkChange::Set { keep: !field::<u32>(data, 4), flip: field(data, 0) }),
+        // The mode follows three numbers, and in revision 2 two bytes more.
+        "CONNMARK" if [12, 14].iter().any(|&at| field::<u8>(data, at) == RESTORE) => {
+            Some(MarkChange::Unknown(field::<u32>(data, 4) | field::<u32>(data, 8)))
+        }
+        "HMARK" => Some(MarkChange::Unknown(u32::MAX)),
+        _ => None,
+    };
+}
+
+fn action(name: &str, data: &[u8]) -> Action {
     // Where `xt_ct_target_info` has the helper's name.
     let helper = || text(&field::<[u8; 16]>(data, 12));
     match name {

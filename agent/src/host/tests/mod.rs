@@ -27,6 +27,7 @@ fn kernel(text: &str) -> Kernel {
         from,
         to: None,
         conditional: false,
+        by_mark: false,
         inverted: false,
         suppress_prefix_len: None,
         action: Action::Lookup(table),

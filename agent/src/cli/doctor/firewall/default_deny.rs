@@ -10,7 +10,7 @@ use crate::{
     cli::{state::frontend_type, view::View},
     host::{
         Routing,
-        netfilter::{Address, Chains, Flows, Hook, Packet, Side, State},
+        netfilter::{Address, Chains, Effect, Flows, Hook, Packet, Rule, Side, Step, Walk},
     },
     model::Family,
 };
@@ -45,7 +45,10 @@ impl<'a> DefaultDeny<'a> {
             notes.node_addresses.iter().find(|(addr, _)| Family::of(*addr) == family)?;
         let (link, _) = kernel.all_addresses().find(|(_, own)| own.addr == node)?;
         let address = Address::AnyExcept(&self.not_clients);
-        Some((node, Side { address, port: None, link: Some(kernel.link_name(link)) }))
+        Some((
+            node,
+            Side { address, port: None, link: Some(kernel.link_name(link)), is_own_link: false },
+        ))
     }
 
     /// A flow's first packet and its reply, as the forward hook sees them.
@@ -57,22 +60,26 @@ impl<'a> DefaultDeny<'a> {
             address: Address::Remote(address),
             port: Some(backend.port.number()),
             link: Some(self.view.kernel.link_name(link)),
+            is_own_link: false,
         };
-        let [request, reply]: [&[State]; 2] = match is_handed_off {
-            true => [&[State::New, State::Dnat], &[State::Established, State::Dnat]],
-            false => [&[State::New], &[State::Established]],
+        let request =
+            Packet { is_handed_off, ..first_packet(family, backend.proto, client, server) };
+        Some([
+            request,
+            Packet { step: Step::Reply, source: server, destination: client, ..request },
+        ])
+    }
+
+    /// The policy, or the last resort of a base chain, that drops the packet because no rule admits it. A rule that
+    /// singles the packet out is not returned, since somebody means it.
+    fn denier(&self, hook: Hook, packet: &Packet<'_>) -> Option<&'a Rule> {
+        let Effect::Certain(cause) = Walk::with_unknown_mark(self.chains).pass(hook, packet).stop()
+        else {
+            return None;
         };
-        let protocol = backend.proto.0;
-        Some([(client, server, request), (server, client, reply)].map(
-            |(source, destination, states)| Packet {
-                family,
-                protocol,
-                source,
-                destination,
-                states: Some(states),
-                mark: None,
-            },
-        ))
+        Some(cause.rule).filter(|rule| {
+            rule.base.is_some() && rule.conditions.is_empty() && rule.branches.is_none()
+        })
     }
 
     pub fn services(&self) -> io::Result<Vec<Finding>> {
@@ -96,9 +103,7 @@ impl<'a> DefaultDeny<'a> {
             let is_handed_off =
                 self.view.why_not_handed_off(Family::of(address), key.proto).is_none();
             let mut packets = self.exchange(backend, is_handed_off).into_iter().flatten();
-            let Some(rule) =
-                packets.find_map(|packet| self.chains.default_deny(Hook::Forward, &packet))
-            else {
+            let Some(rule) = packets.find_map(|packet| self.denier(Hook::Forward, &packet)) else {
                 continue;
             };
             let pods = notes.cluster_cidrs.iter().copied().find(|cidr| cidr.contains(&address));
@@ -130,18 +135,11 @@ impl<'a> DefaultDeny<'a> {
                 let (Some((node, source)), port) = (self.client(family), port.number()) else {
                     continue;
                 };
+                let address = Address::Local(node);
                 let destination =
-                    Side { address: Address::Local(node), port: Some(port), link: None };
-                let states = Some(&[State::New][..]);
-                let packet = Packet {
-                    family,
-                    protocol: Proto::TCP.0,
-                    source,
-                    destination,
-                    states,
-                    mark: None,
-                };
-                let Some(rule) = self.chains.default_deny(Hook::Input, &packet) else { continue };
+                    Side { address, port: Some(port), link: Some(""), is_own_link: false };
+                let packet = first_packet(family, Proto::TCP, source, destination);
+                let Some(rule) = self.denier(Hook::Input, &packet) else { continue };
                 let problem = format!(
                     "the firewall closes the healthCheckNodePort {port} of {}, so its balancer avoids this node",
                     report.service.as_str()
@@ -152,6 +150,27 @@ impl<'a> DefaultDeny<'a> {
             }
         }
         Ok(findings.into_values().collect())
+    }
+}
+
+fn first_packet<'a>(
+    family: Family,
+    proto: Proto,
+    source: Side<'a>,
+    destination: Side<'a>,
+) -> Packet<'a> {
+    let (original, is_handed_off, before_dnat, has_reverse_path) = Default::default();
+    let (protocol, step) = (proto.0, Step::First);
+    Packet {
+        family,
+        protocol,
+        step,
+        source,
+        destination,
+        original,
+        is_handed_off,
+        before_dnat,
+        has_reverse_path,
     }
 }
 

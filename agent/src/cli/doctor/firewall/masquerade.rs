@@ -1,6 +1,9 @@
 //! Rules that hide pods' addresses where sluice keeps them.
 
-use std::{collections::BTreeMap, net::IpAddr};
+use std::{
+    collections::BTreeMap,
+    net::{IpAddr, SocketAddr},
+};
 
 use ipnet::IpNet;
 use sluice_ebpf::{DestinationClass, Proto};
@@ -13,12 +16,13 @@ use crate::{
     cli::view::View,
     host::{
         Routing,
-        netfilter::{Masquerading, Probe, Rule},
+        netfilter::{Action, Cause, Effect},
+        stack::{Doubtful, Flow, Stack},
     },
     model::Family,
 };
 
-/// Of sources and of destinations, each of which is tried with each of the other.
+/// Each source is tried with each destination. A CNI may write a rule for each pod, so sources need to be many.
 const MOST_SAMPLES: usize = 256;
 
 /// An address that a pod or a host in `range` could have.
@@ -26,7 +30,10 @@ fn sample(range: &IpNet) -> IpAddr {
     range.hosts().take(3).last().unwrap_or(range.addr())
 }
 
-pub fn check(view: &View, rules: &[Rule]) -> Vec<Finding> {
+pub fn check(view: &View) -> Vec<Finding> {
+    if !view.rules.ip.iter().any(|rule| matches!(rule.action, Action::Masquerade | Action::Snat)) {
+        return Vec::new();
+    }
     let (notes, routing) = (&view.notes, Routing::new(&view.kernel));
     let nodes = || view.cluster().into_iter().flat_map(|cluster| &cluster.nodes);
     let pod_ranges = || nodes().flat_map(|(_, node)| &node.pod_cidrs).chain(&notes.cluster_cidrs);
@@ -60,28 +67,66 @@ pub fn check(view: &View, rules: &[Rule]) -> Vec<Finding> {
     });
     destinations.sort_by_cached_key(|to| !is_pods(to));
 
-    let (masquerading, mut culprits) = (Masquerading::new(rules), BTreeMap::new());
+    let inbound = Vec::from_iter(view.remote_pods().into_keys());
+    let (stack, mut culprits) = (Stack::new(&view.kernel, &view.rules), BTreeMap::new());
+    let mut consider = |source: IpAddr, destination: IpAddr| {
+        let link = routing.lookup(Some(source), destination).first().and_then(|hop| hop.device);
+        let Some(link) =
+            link.filter(|_| source != destination && Family::of(source) == Family::of(destination))
+        else {
+            return;
+        };
+        let (came_by, protocol) = (view.link_to(source), Proto::TCP.0);
+        let to = SocketAddr::new(destination, 0);
+        let flow = Flow {
+            source: Some(source),
+            came_by,
+            destination: to,
+            protocol,
+            handed_off: None,
+            is_direct: false,
+        };
+        let (cause, is_certain) = match stack.snat_by(link, source, &flow) {
+            Effect::Certain(cause) => (cause, true),
+            Effect::Possible(cause) if is_pods(&destination) => (cause, false),
+            _ => return,
+        };
+        culprits.entry((cause.rule.removal(), !is_certain)).or_insert((cause, source, destination));
+    };
     for &destination in destinations.iter().take(MOST_SAMPLES) {
-        let alike = sources.iter().filter(|&&from| Family::of(from) == Family::of(destination));
-        for &source in alike.filter(|&&from| from != destination).take(MOST_SAMPLES) {
-            let link = routing.lookup(Some(source), destination).first().and_then(|hop| hop.device);
-            let Some(link) = link.map(|index| view.kernel.link_name(index)) else { continue };
-            let probe = Probe { source, destination, protocol: Proto::TCP.0, link };
-            if let Some(rule) = masquerading.culprit(&probe) {
-                culprits.entry(rule.removal()).or_insert((rule, source, destination));
-            }
-        }
+        sources.iter().take(MOST_SAMPLES).for_each(|&source| consider(source, destination));
     }
-    let finding = |(removal, (rule, source, destination))| {
+    for &destination in sources.iter().take(MOST_SAMPLES) {
+        // The first is of IPv4 and the last of IPv6, if there are both.
+        [inbound.first(), inbound.last()]
+            .into_iter()
+            .flatten()
+            .for_each(|&source| consider(source, destination));
+    }
+    let mut culprits = Vec::from_iter(culprits);
+    culprits.dedup_by(|((later, _), _), ((earlier, _), _)| later == earlier);
+    let finding = |((removal, is_doubtful), (cause, source, destination)): (
+        _,
+        (Cause<'_>, _, _),
+    )| {
         let (severity, whom) = match is_pods(&destination) {
             true => (Fault, "other pods"),
             false => (Warning, "hosts that sluice does not masquerade towards"),
         };
+        if is_doubtful {
+            let problem = format!(
+                "the source of flows such as that from {source} to {destination} is unknown: a rule that is not \
+                 sluice's may hide it, by a test that sluice cannot decide"
+            );
+            let fix = "see which address the destination gets; if it is the node's, exempt the pods from that rule";
+            return Finding::new(Warning, "MasqueradeUnknown", problem, fix)
+                .quoting(&Doubtful(cause));
+        }
         let problem = format!(
             "a rule that is not sluice's hides pods' addresses from {whom}, as from {source} to {destination}"
         );
         let fix = format!("stop whatever writes it, then run `{removal}`");
-        Finding::new(severity, "ForeignMasquerade", problem, fix).quoting(rule)
+        Finding::new(severity, "ForeignMasquerade", problem, fix).quoting(cause.rule)
     };
     culprits.into_iter().map(finding).collect()
 }

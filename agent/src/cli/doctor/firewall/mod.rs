@@ -21,17 +21,15 @@ use crate::{
 };
 
 pub(super) fn check(view: &View) -> Result<Vec<Finding>> {
-    let rules = match &view.rules {
-        Ok(rules) => rules,
-        Err(error) => {
-            let fix = "run the command as root, or in the agent's pod";
-            return Ok(vec![Finding::new(Warning, "RulesNotRead", format!("{error:#}"), fix)]);
-        }
-    };
+    if let Some(error) = &view.why_no_rules {
+        let fix = "run the command as root, or in the agent's pod";
+        return Ok(vec![Finding::new(Warning, "RulesNotRead", format!("{error:#}"), fix)]);
+    }
+    let rules = &view.rules.ip;
     let chains = Chains::new(rules);
     let default_deny = DefaultDeny::new(view, &chains);
     let findings = [
-        masquerade::check(view, rules),
+        masquerade::check(view),
         bypassed::check(view, &chains)?,
         default_deny.services()?,
         default_deny.health_checks()?,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::ensure;
 use sluice_tests::address::{OUTSIDE, SERVICES};
 use sluice_tests::{
-    Agent, Cluster, Endpoint, Family, Must, Node, Options, Pod, Protocol, Service, Value,
+    Agent, Cluster, Endpoint, Family, Must, Node, Options, Pod, Protocol, Response, Service, Value,
     eventually, json,
 };
 
@@ -77,7 +77,7 @@ impl<'a> Workloads<'a> {
             line.contains(" exits with ") || !RETIRED_MAPS.iter().any(|map| line.contains(map))
         });
         self.routes(node, &mut lines);
-        metrics(&node.agent, &mut lines);
+        metrics(node, &mut lines);
         assert!(node.agent.stop().success());
         node.agent.cli(&["cleanup"]);
         lines
@@ -150,7 +150,7 @@ impl<'a> Workloads<'a> {
         for port in [Agent::HEALTH_PORT, Agent::METRICS_PORT, PROBE_PORT, self.sticky.health_port] {
             for path in ROUTES {
                 let route = format!("GET {path} on {port}");
-                let response = node.get((std::net::Ipv4Addr::LOCALHOST, port), path).must(&route);
+                let response = as_prometheus_asks(node, port, path).must(&route);
                 if response.status == 404 {
                     continue;
                 }
@@ -167,8 +167,20 @@ impl<'a> Workloads<'a> {
     }
 }
 
-fn metrics(agent: &Agent, lines: &mut BTreeSet<String>) {
-    for line in agent.metrics("/metrics").must("the metrics").body.lines() {
+fn as_prometheus_asks(node: &Node, port: u16, path: &str) -> anyhow::Result<Response> {
+    const ACCEPT: &str =
+        "application/openmetrics-text;version=1.0.0,text/plain;version=0.0.4;q=0.5,*/*;q=0.1";
+    node.get_accepting((std::net::Ipv4Addr::LOCALHOST, port), path, ACCEPT)
+}
+
+fn metrics(node: &Node, lines: &mut BTreeSet<String>) {
+    let page = as_prometheus_asks(node, Agent::METRICS_PORT, "/metrics").must("the metrics").body;
+    // A client that names no format gets the same series.
+    let plain = node.agent.metrics("/metrics").must("the metrics").body;
+    let names =
+        plain.lines().filter_map(|line| line.split(['{', ' ']).next().filter(|&name| name != "#"));
+    lines.extend(names.map(|name| format!("metric {name} is served to any client")));
+    for line in page.lines() {
         if let Some(declaration) = line.strip_prefix("# TYPE ") {
             lines.insert(format!("metric {declaration}"));
         }
