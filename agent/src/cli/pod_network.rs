@@ -22,11 +22,11 @@ use crate::{
 /// Pods that are pinged, of those that share a Node and a route.
 const PODS_PER_ROUTE: usize = 2;
 /// Routes that are tried. Those that look wrong come first.
-const MOST_ROUTES: usize = 256;
+pub const MOST_ROUTES: usize = 256;
 const ROUNDS: usize = 3;
 const ROUND: Duration = Duration::from_millis(300);
-/// The routers that may lie between two nodes.
-const MOST_ROUTERS: u32 = 2;
+/// The routers that may lie between two nodes: as many as in a five-stage Clos network.
+const MOST_ROUTERS: u32 = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Way<'a> {
@@ -36,8 +36,7 @@ enum Way<'a> {
     /// To a Node that does not run the pod.
     ToAnotherNode(&'a str),
     Default,
-    /// Through this gateway, if it has one.
-    Routed(Option<IpAddr>),
+    Routed,
 }
 
 /// Some of a Node's pods, which share a route and do not answer.
@@ -51,7 +50,12 @@ pub struct Unreached<'a> {
 
 impl Unreached<'_> {
     pub fn lacks_route(&self) -> bool {
-        !matches!(self.way, Way::Routed(_))
+        self.way != Way::Routed
+    }
+
+    /// As in a cloud, whose router may know the pods.
+    pub fn follows_default_route(&self) -> bool {
+        self.way == Way::Default
     }
 
     pub fn is_certain(&self) -> bool {
@@ -81,7 +85,7 @@ impl Unreached<'_> {
                 format!("{lack}: their packets go to {other}, and {pings}")
             }
             Way::Default => format!("{lack}: their packets follow the default route, and {pings}"),
-            Way::Routed(_) => {
+            Way::Routed => {
                 format!("{own} has a route to the pods of {node} in {range}, but {pings}")
             }
         }
@@ -114,7 +118,7 @@ pub fn unreached<'a>(
             Some(_) if range.prefix_len() < 8 => Way::Default,
             Some((_, gateway)) => match gateway.and_then(|gateway| owners.get(&gateway)) {
                 Some(&other) if other != node => Way::ToAnotherNode(other),
-                _ => Way::Routed(gateway),
+                _ => Way::Routed,
             },
         };
         groups.entry((way, node, Family::of(pod), range)).or_default().push(pod);
@@ -172,18 +176,26 @@ fn ping<'a>(
         {
             let Some(&(index, to)) = sent.get(&number) else { continue };
             let Some(group) = silent.get_mut(&index) else { continue };
-            let is_node = node(view, group.node).is_some_and(|node| {
-                addresses(node).any(|addr| addr == sender)
-                    || node.pod_cidrs.iter().any(|it| it.contains(&sender))
-            });
             if !group.pods.contains(&to) {
                 group.node_answers = true;
-            } else if sender == to || is_node || group.way == Way::Routed(Some(sender)) {
+            } else if sender == to || is_their_node(view, group, sender) {
                 silent.remove(&index);
             }
         }
     }
     Ok(silent.into_values().collect())
+}
+
+/// Whether a ping that ran out of hops at `sender` had got as far as the pods' Node, and not just to some router.
+fn is_their_node(view: &View, group: &Unreached<'_>, sender: IpAddr) -> bool {
+    let is_its_address = node(view, group.node).is_some_and(|node| {
+        addresses(node).any(|addr| addr == sender)
+            || node.pod_cidrs.iter().any(|it| it.contains(&sender))
+    });
+    // The far end of a tunnel answers from an address that no Node object names.
+    let link = view.link_to(group.pods[0]).and_then(|link| view.kernel.links.get(&link));
+    is_its_address
+        || (group.way == Way::Routed && link.is_some_and(|link| link.kind == LinkKind::Tunnel))
 }
 
 /// A node limits its ICMP errors, so the pings that provoke one wait for the second round.

@@ -43,6 +43,8 @@ pub struct Socket {
     id: SocketId,
     proto: Proto,
     pub state: u8,
+    /// It listens with `IPV6_V6ONLY`.
+    pub is_v6_only: bool,
     /// Its value in the map that the listing asked for.
     pub stored: Option<Peer>,
 }
@@ -75,11 +77,13 @@ impl Socket {
     fn parse(proto: Proto, body: &[u8]) -> Option<Self> {
         /// `INET_DIAG_SK_BPF_STORAGES`, `SK_DIAG_BPF_STORAGE` and `SK_DIAG_BPF_STORAGE_MAP_VALUE`.
         const STORED: [u16; 3] = [20, 1, 3];
+        const V6_ONLY: u16 = 11;
         let (header, attributes) = body.split_first_chunk::<72>()?;
         let stored = STORED.into_iter().try_fold(attributes, find_attribute);
         Some(Self {
             family: header[0],
             state: header[1],
+            is_v6_only: find_attribute(attributes, V6_ONLY) == Some(&[1]),
             id: try_pod_read_unaligned(&header[4..][..size_of::<SocketId>()]).ok()?,
             proto,
             stored: stored.and_then(|value| try_pod_read_unaligned(value).ok()),

@@ -21,7 +21,8 @@ pub fn has_listener(at: &Endpoint) -> io::Result<bool> {
     };
     let covering = [at.addr, at.addr.wildcard(), Addr::UNSPECIFIED];
     let sockets = SockDiag::open()?.list(at.proto, &[state], None)?;
-    let mut ends = sockets.iter().map(|socket| socket.local());
+    let is_v4 = at.addr.ip().is_ipv4();
+    let mut ends = sockets.iter().filter(|it| !(is_v4 && it.is_v6_only)).map(|it| it.local());
     Ok(ends.any(|end| end.port == at.port && covering.contains(&end.addr)))
 }
 

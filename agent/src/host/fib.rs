@@ -22,7 +22,7 @@ pub struct Query {
     pub mark: u32,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Answer {
     /// The destination is the host itself.
     pub is_local: bool,

@@ -7,7 +7,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::socket::{setsockopt, sockopt},
+};
 use socket2::{Domain, Protocol, Socket, Type};
 
 /// One echo request.
@@ -33,6 +36,10 @@ impl Pinger {
             Some(open(Domain::IPV4, Protocol::ICMPV4)?),
             open(Domain::IPV6, Protocol::ICMPV6).ok(),
         ];
+        // The answers to a round of pings arrive before any is read.
+        for socket in sockets.iter().flatten() {
+            setsockopt(socket, sockopt::RcvBufForce, &(8 << 20))?;
+        }
         Ok(Self { sockets, id: fastrand::u16(..), sent: 0 })
     }
 

@@ -214,13 +214,16 @@ impl<'a> Stack<'a> {
         } else if sees_packet {
             walk.pass(Hook::Prerouting, &packet);
         }
-        let query = Query { mark: walk.mark().unwrap_or(0), ..query };
+        let marks = walk.marks();
+        let query = Query { mark: marks.iter().flatten().next().copied().unwrap_or(0), ..query };
         let route = match switch {
             Some(link) => Some(Answer { is_local: false, link, gateway: None, source: None }),
             None => fib::ask(&query)?,
         };
-        if walk.mark().is_none()
+        let leads_elsewhere = |&mark: &u32| fib::ask(&Query { mark, ..query }).ok() != Some(route);
+        if switch.is_none()
             && self.kernel.rules.iter().any(|rule| rule.by_mark && rule.family == family)
+            && marks.is_none_or(|marks| marks.iter().skip(1).any(leads_elsewhere))
         {
             kinds.push(Kind::UnknownMark);
         }

@@ -48,6 +48,8 @@ pub struct Notes {
     pub routes_by_pod_cidr: bool,
     /// Why a family is not masqueraded.
     pub unmasqueraded: BTreeMap<Family, String>,
+    /// The file of `--masquerade-config`, if it has been bad ever since the agent started.
+    pub unread_masquerade_file: Option<PathBuf>,
     /// The topology's, each as its reason and its message.
     pub warnings: Vec<(String, String)>,
     /// What else the agent has reported and has not seen end, in the same form.
@@ -91,6 +93,7 @@ impl Notes {
             routed_to_nodes: topology.routed_to_nodes.iter().copied().collect(),
             routes_by_pod_cidr: topology.routes_by_pod_cidr,
             unmasqueraded: unmasqueraded.iter().map(|(&f, &why)| (f, why.into())).collect(),
+            unread_masquerade_file: None,
             problems: Vec::new(),
             is_standing_by: false,
             cgroup_root: settings

@@ -36,7 +36,7 @@ pub struct Decoded {
     pub object: Option<Object>,
     pub problems: Vec<Problem>,
     /// The `nodeName` of each of a slice's endpoints that has one.
-    pub node_names: Vec<(IpAddr, Arc<str>)>,
+    pub node_names: Box<[(IpAddr, Arc<str>)]>,
 }
 
 /// Like [`decode`], but an object of the wrong shape is ignored and becomes a problem.
@@ -52,7 +52,7 @@ pub fn decode_or_skip(kind: Kind, json: &[u8], scope: &Scope) -> Decoded {
             message: format!("sluice ignores it until it is corrected: {error}"),
         };
         let version = any.metadata.resource_version.to_string();
-        Decoded { name, version, object: None, problems: vec![problem], node_names: Vec::new() }
+        Decoded { name, version, object: None, problems: vec![problem], node_names: Box::default() }
     })
 }
 
@@ -87,7 +87,7 @@ pub fn decode(kind: Kind, json: &[u8], scope: &Scope) -> Result<Decoded> {
         reason,
         message,
     }));
-    let (version, node_names) = (metadata.resource_version.to_string(), fields.node_names);
+    let (version, node_names) = (metadata.resource_version.to_string(), fields.node_names.into());
     Ok(Decoded { name, version, object, problems, node_names })
 }
 

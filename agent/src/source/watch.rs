@@ -76,6 +76,7 @@ struct Listing<'a> {
     version: String,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly every event is the large one")]
 enum Event {
     Apply(Decoded),
     Delete {

@@ -53,6 +53,12 @@ pub fn finds(node: &Node, wanted: &[&str]) -> Vec<Value> {
     })
 }
 
+pub fn findings(node: &Node) -> Vec<Value> {
+    let output = node.output(node.agent.cli_command(&["doctor", "--json"]));
+    assert!(output.stderr.is_empty(), "{output:?}");
+    json_lines(&String::from_utf8_lossy(&output.stdout))
+}
+
 /// Runs the command that each finding's fix quotes first.
 #[track_caller]
 pub fn apply_fixes(node: &Node, findings: &[Value]) {

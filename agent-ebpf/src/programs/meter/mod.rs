@@ -70,14 +70,15 @@ fn count_segment(key: &MemberKey, segment: &Segment) {
     }
     let Some(handshake) = maps::handshakes.at(&segment.connection) else { return };
     let elapsed = kernel::nanoseconds().saturating_sub(handshake.read(|it| it.began));
+    let is_in_time = elapsed < Handshake::PATIENCE_NANOSECONDS;
     if segment.control & (SYN | ACK | RST) == SYN | ACK {
         meter.field(|meter| &meter.handshakes).add(1);
         meter.field(|meter| &meter.handshake_nanoseconds).add(elapsed);
-    } else if elapsed < Handshake::PATIENCE_NANOSECONDS {
+    } else if is_in_time {
         meter.field(|meter| &meter.failed).add(1);
-    } else {
-        // It is the readers' to count.
-        return;
     }
-    maps::handshakes.delete(&segment.connection);
+    // A late one stays, for the readers to count as failed.
+    if is_in_time {
+        maps::handshakes.delete(&segment.connection);
+    }
 }

@@ -4,7 +4,7 @@ use sluice_ebpf::{Endpoint, Event, Flow, Handshake, MemberKey, Proto, Sender, Tr
 
 use super::{Segment, check_lease, count_opened, count_segment};
 use crate::{
-    kernel::{self, Map, Skb},
+    kernel::{self, Map},
     maps, observe,
     packet::{Packet, Shape, checked_once},
 };

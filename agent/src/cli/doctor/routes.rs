@@ -4,7 +4,7 @@ use std::io;
 
 use super::finding::{
     Finding,
-    Severity::{Fault, Warning},
+    Severity::{Fault, Note, Warning},
 };
 use crate::{
     cli::{pod_network, view::View},
@@ -15,6 +15,11 @@ pub(super) fn check(view: &View) -> io::Result<Vec<Finding>> {
     let mut findings = own_pods(view);
     for unreached in pod_network::unreached(view, view.remote_pods())? {
         let (severity, check, fix) = match (unreached.lacks_route(), unreached.node_answers) {
+            (true, false) if unreached.follows_default_route() => (
+                Note,
+                "PodsNotChecked",
+                "if that node is up and its pods are not reached, add a route to them or let pings through",
+            ),
             (true, _) => (
                 if unreached.is_certain() { Fault } else { Warning },
                 "PodRouteMissing",

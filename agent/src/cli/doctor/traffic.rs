@@ -113,7 +113,7 @@ fn samples(view: &View, family: Family) -> io::Result<Vec<Sample>> {
 }
 
 /// At most so many, from all over the list.
-fn spread<T: Copy>(items: &[T], most: usize) -> impl Iterator<Item = T> {
+pub(super) fn spread<T: Copy>(items: &[T], most: usize) -> impl Iterator<Item = T> {
     items.iter().copied().step_by(items.len().div_ceil(most).max(1))
 }
 

@@ -61,15 +61,22 @@ fn look_inside(
                 Some(obstacle) => {
                     Inside::Stops(verdict_of(&obstacle), format!("inside {whose} pod, {obstacle}"))
                 }
-                None if is_server && is_closed(&at)? => {
-                    Inside::Stops(Verdict::Refused, "nothing in that pod listens there".into())
-                }
+                None if is_server => match is_closed(&at) {
+                    Ok(true) => {
+                        Inside::Stops(Verdict::Refused, "nothing in that pod listens there".into())
+                    }
+                    Ok(false) => Inside::Passes,
+                    Err(_) => Inside::Hidden(NO_SOCKET_LIST),
+                },
                 None => Inside::Passes,
             })
         };
         flows.iter().map(judge).collect()
     })
 }
+
+/// `udp_diag` is a module of its own.
+const NO_SOCKET_LIST: &str = "the kernel does not list such sockets";
 
 fn is_closed(at: &Endpoint) -> io::Result<bool> {
     Ok(at.proto != Proto::SCTP && !has_listener(at)?)
@@ -93,6 +100,9 @@ impl Inquiry<'_> {
         explanation.name_next_nodes();
         if self.to.proto == Proto::SCTP {
             explanation.leave_unchecked("whether anything listens for SCTP there");
+        }
+        if let Some(table) = netfilter::unread_ebtables_table() {
+            explanation.leave_unchecked(format!("the rules of ebtables-legacy's {table} table"));
         }
         explanation
             .leave_unchecked("packet sizes, XDP programs, and the room in conntrack's table");
@@ -149,10 +159,13 @@ impl Inquiry<'_> {
         let link =
             view.kernel.links.iter().find(|(_, link)| Some(&link.name) == outcome.link.as_ref());
         let Some((&index, link)) = link else {
+            let Ok(is_closed) = is_closed(&Endpoint::from_socket_addr(to, self.to.proto)) else {
+                return Ok(Some(format!(
+                    "whether anything listens there, because {NO_SOCKET_LIST}"
+                )));
+            };
             outcome.checked_up_to = Some("its socket".into());
-            if is_closed(&Endpoint::from_socket_addr(to, self.to.proto))?
-                && outcome.verdict != Verdict::Unknown
-            {
+            if is_closed && outcome.verdict != Verdict::Unknown {
                 outcome.meet(Verdict::Refused, "nothing on this node listens there");
             }
             return Ok(None);
@@ -162,7 +175,7 @@ impl Inquiry<'_> {
         let node =
             nodes.find(|(_, node)| node.internal_ips.contains(&to.ip())).map(|(name, _)| &**name);
         if let Some(node) = remote_pods.get(&to.ip()).copied().or(node) {
-            (outcome.checked_up_to, outcome.next_node) = (Some(node.into()), Some(node.into()));
+            outcome.next_node = Some(node.into());
             return Ok(None);
         }
         let is_local_pod = view.local_pods().any(|(_, pod)| pod.ips.contains(&to.ip()));
@@ -244,7 +257,10 @@ impl Inquiry<'_> {
         let pods = BTreeMap::from_iter(
             addresses.filter_map(|addr| Some((addr, *remote_pods.get(&addr)?))),
         );
+        let are_all_pinged = pods.len() <= pod_network::MOST_ROUTES;
+        let mut answered = Vec::from_iter(pods.keys().copied().filter(|_| are_all_pinged));
         for unreached in pod_network::unreached(self.view, pods)? {
+            answered.retain(|pod| !unreached.pods.contains(pod));
             let verdict =
                 if unreached.is_certain() { Verdict::Unreachable } else { Verdict::Unknown };
             for outcome in &mut explanation.outcomes {
@@ -256,6 +272,11 @@ impl Inquiry<'_> {
                     outcome.verdict = Verdict::Delivered;
                 }
                 outcome.meet(verdict, unreached.describe(self.view));
+            }
+        }
+        for outcome in explanation.outcomes.iter_mut().filter(|it| it.next_node.is_some()) {
+            if outcome.destination.is_some_and(|to| answered.contains(&to.ip())) {
+                outcome.checked_up_to = outcome.next_node.clone();
             }
         }
         Ok(())

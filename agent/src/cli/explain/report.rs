@@ -132,7 +132,8 @@ impl Outcome {
     pub fn meet(&mut self, verdict: Verdict, reason: impl Into<String>) {
         let is_news = match self.verdict {
             Verdict::Delivered => true,
-            Verdict::Masqueraded | Verdict::Unknown => !verdict.may_arrive(),
+            Verdict::Masqueraded => !matches!(verdict, Verdict::Delivered | Verdict::Masqueraded),
+            Verdict::Unknown => !verdict.may_arrive(),
             _ => false,
         };
         if is_news {

@@ -117,7 +117,7 @@ fn continue_with(explanation: &mut Explanation, index: usize, node: &str, rest: 
         return;
     };
     // A ping that the first node could not get through is no doubt beside a cause.
-    if outcome.verdict == Verdict::Unknown && next.verdict != Verdict::Delivered {
+    if outcome.verdict == Verdict::Unknown && !next.verdict.may_arrive() {
         outcome.verdict = Verdict::Delivered;
     }
     if next.verdict != Verdict::Delivered || next.source != outcome.source {

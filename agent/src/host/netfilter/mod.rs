@@ -41,12 +41,16 @@ pub fn read() -> Result<Rules> {
     Ok(Rules { ip, link_layer })
 }
 
+/// One of ebtables-legacy's tables that is loaded. sluice cannot read them.
+pub fn unread_ebtables_table() -> Option<&'static str> {
+    ["broute", "filter", "nat"]
+        .into_iter()
+        .find(|table| modules::is_loaded(&format!("ebtable_{table}")))
+}
+
 /// Says which rule needs to see every packet of a forwarded connection, if there is one.
 pub fn per_packet_rule() -> Result<Option<String>> {
-    let unread = ["broute", "filter", "nat"]
-        .into_iter()
-        .find(|table| modules::is_loaded(&format!("ebtable_{table}")));
-    if let Some(table) = unread {
+    if let Some(table) = unread_ebtables_table() {
         return Ok(Some(format!(
             "ebtables-legacy's {table} table is loaded, and sluice cannot read it"
         )));

@@ -1,19 +1,23 @@
 //! nftables' rules, which include iptables-nft's. The numbers are those of `linux/netfilter/nf_tables.h`.
 
-use std::{collections::BTreeMap, io};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::{
     bytes::{Attributes, field, text},
     expression::{Decoder, Set, could_be_iptables, family, verdict},
-    rule::{BaseChain, Hook, Layer, Rule, Table, Tool},
+    rule::{BaseChain, End, Hook, Layer, Rule, Table, Test, Tool},
 };
 use crate::host::{
     modules::is_unloaded,
     netlink::{Netlink, attribute},
 };
 
+const GET_TABLES: u16 = 0x0a01;
 const GET_CHAINS: u16 = 0x0a04;
 const GET_RULES: u16 = 0x0a07;
 const GET_SET_ELEMENTS: u16 = 0x0a0d;
@@ -47,7 +51,7 @@ fn table(number: u8, object: Attributes<'_>) -> Option<Table> {
 /// `None` for a chain that only rules lead to.
 fn base_chain(table: &Table, chain: Attributes<'_>) -> Option<BaseChain> {
     chain.has(4).then(|| match table.layer {
-        // The number after these is `inet`'s ingress hook.
+        // `inet`'s ingress hook comes just before prerouting.
         Layer::Ip => BaseChain {
             hook: Hook::ALL
                 .get(chain.get(4).number(1) as usize)
@@ -61,6 +65,27 @@ fn base_chain(table: &Table, chain: Attributes<'_>) -> Option<BaseChain> {
             BaseChain { hook: Hook::Forward, is_nat: false, priority: 0 }
         }
     })
+}
+
+/// What a packet must pass to enter a chain at `inet`'s ingress hook, which is on some links only.
+fn entry_test(table: &Table, chain: Attributes<'_>) -> Option<Test> {
+    let hook = chain.get(4);
+    (table.layer == Layer::Ip && hook.number(1) as usize == Hook::ALL.len()).then(|| {
+        let names =
+            hook.get(4).list().map(|name| text(name.0)).chain(hook.has(3).then(|| hook.text(3)));
+        let links = BTreeSet::from_iter(names).into_iter();
+        Test::Any(
+            links.map(|name| Test::Link { end: End::Source, name, is_prefix: false }).collect(),
+        )
+    })
+}
+
+/// The tables whose chains are on no hook.
+fn dormant_tables(netlink: &mut Netlink) -> io::Result<Vec<Table>> {
+    const DORMANT: u32 = 1;
+    let tables = dump(netlink, GET_TABLES, &[0; 4])?;
+    let dormant = tables.iter().filter(|(_, bytes)| Attributes(bytes).number(2) & DORMANT != 0);
+    Ok(dormant.filter_map(|(number, bytes)| table(*number, Attributes(bytes))).collect())
 }
 
 /// Makes the first request. `None` if the kernel has no nftables, or would have to load it.
@@ -96,17 +121,24 @@ pub fn read() -> io::Result<Vec<Rule>> {
         return Ok(Vec::new());
     };
     let (mut bases, mut policies) = (BTreeMap::new(), Vec::new());
+    let dormant = dormant_tables(&mut netlink)?;
+    let table = |number, object: Attributes<'_>| {
+        table(number, object).filter(|table| !dormant.contains(table))
+    };
     for (number, bytes) in &chains {
         let (chain, name) = (Attributes(bytes), Attributes(bytes).text(3));
         let Some(table) = table(*number, chain) else { continue };
         let Some(base) = base_chain(&table, chain) else { continue };
+        let entry = entry_test(&table, chain);
         if chain.has(5) && chain.number(5) == libc::NF_DROP as u32 {
             // iptables names its base chains in capitals.
             let by_iptables = could_be_iptables(&table) && name == name.to_uppercase();
             let tool = if by_iptables { Tool::IptablesNft } else { Tool::Nft };
-            policies.push(Rule::drop_policy(tool, &table, &name, base));
+            let mut policy = Rule::drop_policy(tool, &table, &name, base);
+            entry.iter().for_each(|test| policy.require(test.clone(), false));
+            policies.push(policy);
         }
-        bases.insert((table, name), base);
+        bases.insert((table, name), (base, entry));
     }
     let (mut rules, mut sets) = (Vec::<Rule>::new(), BTreeMap::new());
     for (number, bytes) in dump(&mut netlink, GET_RULES, &[0; 4])? {
@@ -116,7 +148,10 @@ pub fn read() -> io::Result<Vec<Rule>> {
         let previous = rules.last().filter(|last| last.table == table && last.chain == rule.chain);
         rule.position = previous.map_or(1, |previous| previous.position + 1);
         rule.handle = u64::from_be(field(object.get(3).0, 0));
-        rule.base = bases.get(&(table.clone(), rule.chain.clone())).copied();
+        if let Some((base, entry)) = bases.get(&(table.clone(), rule.chain.clone())) {
+            rule.base = Some(*base);
+            entry.iter().for_each(|test| rule.require(test.clone(), false));
+        }
         // A comment is the item of type 0 in the user's data.
         if let [0, _, comment @ ..] = object.get(7).0 {
             rule.comment = Some(text(comment));

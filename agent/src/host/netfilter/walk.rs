@@ -1,5 +1,7 @@
 //! Walks an imaginary packet through the chains. Where a test cannot be decided, it goes both ways.
 
+use std::{collections::BTreeSet, iter::successors};
+
 use super::{
     chains::{ChainName, Chains, DEEPEST},
     packet::{Labels, Packet, Step},
@@ -126,7 +128,11 @@ impl<'a, 'c> Walk<'a, 'c> {
                 }
                 let returned =
                     self.chain(chain, &packet, Course { is_targeted: false, ..course }, 0);
-                match self.chains.drop_policy(chain) {
+                // A chain at an ingress hook has a policy only for its own links.
+                let applies = |policy: &&Rule| {
+                    packet.meets(&policy.conditions, Labels::default()) != Some(false)
+                };
+                match self.chains.drop_policy(chain).filter(applies) {
                     Some(policy) => self.stops.extend(returned.iter().map(|it| it.cause(policy))),
                     None => merge(&mut self.accepted, returned),
                 }
@@ -136,11 +142,19 @@ impl<'a, 'c> Walk<'a, 'c> {
         self
     }
 
-    /// The packet's mark, if it is known.
-    pub fn mark(&self) -> Option<u32> {
-        let mark = self.courses.first().map_or(0, |course| course.labels.mark);
-        let is_known = |it: &Course<'_>| it.labels.unknown_bits == 0 && it.labels.mark == mark;
-        self.courses.iter().all(is_known).then_some(mark)
+    /// Every mark that the packet may have. `None` if they are too many to try.
+    pub fn marks(&self) -> Option<BTreeSet<u32>> {
+        const MOST_UNKNOWN_BITS: u32 = 3;
+        let mut marks = BTreeSet::new();
+        for Labels { mark, unknown_bits, .. } in self.courses.iter().map(|course| course.labels) {
+            if unknown_bits.count_ones() > MOST_UNKNOWN_BITS {
+                return None;
+            }
+            let subsets =
+                successors(Some(unknown_bits), |&bits| Some(bits.checked_sub(1)? & unknown_bits));
+            marks.extend(subsets.map(|bits| mark & !unknown_bits | bits));
+        }
+        Some(marks)
     }
 
     /// What drops or rejects the packet. A rule that sends it elsewhere, or to another program, is never certain.

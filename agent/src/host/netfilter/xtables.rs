@@ -38,7 +38,8 @@ pub fn add_match(rule: &mut Rule, name: &str, revision: u8, data: &[u8]) {
             });
             rule.require(Test::Port(ENDS[usize::from(byte(0))], ranges.collect()), byte(47) != 0);
         }
-        ("addrtype", 1) => {
+        // Unless `--limit-iface-in` or `--limit-iface-out` is given.
+        ("addrtype", 1) if field::<u32>(data, 4) & 0xc == 0 => {
             const UNICAST: u16 = 1 << 1;
             const LOCAL: u16 = 1 << 2;
             for (index, end) in ENDS.into_iter().enumerate() {

@@ -106,6 +106,8 @@ const ROWS: &[Row] = &[
     row("the_route_leads_to_a_stranger", Routed,
         Script(|w| w.to_service(), "ip route replace 10.244.2.0/24 via 100.64.0.1"),
         ("unknown", "node2 answers a ping, and those pods do not"), "warning PodsNotAnswering"),
+    row("the_route_leads_to_a_router_that_answers", Routed, Other(routed_to_the_gateway),
+        ("unknown", "node2 answers a ping, and those pods do not"), "warning PodsNotAnswering"),
     row("a_remote_pod_is_in_no_pod_cidr", Routed, Other(|w| to_remote_pod_at(w, pod_cidrs(9).host(9))),
         ("unreachable", "in 10.244.9.9/32"), UNROUTED),
     row("a_remote_pod_is_in_this_nodes_pod_cidr", Bridge, Other(|w| to_remote_pod_at(w, pod_cidrs(1).host(99))),
@@ -219,6 +221,13 @@ fn is_seen_to_be_broken(world: &World, row: Row) {
     let mut titles =
         findings.iter().map(|it| format!("{} {}", it["severity"], it["check"]).replace('"', ""));
     assert!(titles.any(|title| title == row.finding), "{findings:?}");
+}
+
+/// The router has a route onward, so it reports a ping that runs out of hops.
+fn routed_to_the_gateway(w: &World) -> Flow {
+    w.c.gateway.ip(format!("route add 10.244.2.0/24 via {}", w.c.outside.addresses.v4));
+    w.node.ip("route replace 10.244.2.0/24 via 100.64.0.1");
+    w.to_service()
 }
 
 fn sockets_unhooked(w: &World) -> Flow {

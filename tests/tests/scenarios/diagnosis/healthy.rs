@@ -17,9 +17,16 @@ const ROWS: &[Row] = &[
     ("a_plain_overlay", Vxlan, "", NOTHING_ELSE),
     ("calicos_nat_outgoing", Routed,
         "ipset create masq hash:net; ipset add masq 10.244.0.0/16; ipset create all hash:net; ipset add all 10.244.0.0/16
-        ipset create hosts hash:ip; ipset add hosts 100.64.0.11; ipset add hosts 100.64.0.12; ipset add hosts 100.64.0.10
-        iptables-nft -t nat -A POSTROUTING -m set --match-set masq src -m set ! --match-set all dst \
-            -m set ! --match-set hosts dst -j MASQUERADE",
+        iptables-nft -t nat -A POSTROUTING -m set --match-set masq src -m set ! --match-set all dst -j MASQUERADE",
+        NOTHING_ELSE),
+    ("chains_that_the_flows_do_not_enter", Routed,
+        "ip link add spare type veth peer name spare-peer
+        nft 'table inet off { flags dormant; chain through { type filter hook forward priority 0; policy drop; }; }
+            table inet edge { chain in { type filter hook ingress device spare priority 0; policy drop; ip protocol tcp drop; }; }'",
+        NOTHING_ELSE),
+    ("a_restored_mark_leads_the_same_way", Routed,
+        "iptables-nft -t mangle -A PREROUTING -j CONNMARK --restore-mark --nfmask 0x80 --ctmask 0x80
+        ip rule add fwmark 0x80/0x80 lookup main pref 1024",
         NOTHING_ELSE),
     ("calicos_marks_and_reverse_path_filter", Routed,
         "iptables-nft -t raw -A PREROUTING -j MARK --set-xmark 0/0xf0000

@@ -13,7 +13,8 @@ use sluice_tests::{
 };
 
 use crate::common::client_near_far;
-use crate::inspection::{ask, json_lines};
+use crate::doctor::findings;
+use crate::inspection::ask;
 use crate::runner::Scenario;
 
 pub fn all() -> Vec<Scenario> {
@@ -91,9 +92,7 @@ impl<'a> World<'a> {
     }
 
     fn doctor(&self) -> Vec<Value> {
-        let output = self.node.output(self.node.agent.cli_command(&["doctor", "--json"]));
-        assert!(output.stderr.is_empty(), "{output:?}");
-        json_lines(&String::from_utf8_lossy(&output.stdout))
+        findings(self.node)
     }
 
     /// Waits until the flow works, and returns the address that its backend sees.

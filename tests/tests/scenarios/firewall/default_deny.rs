@@ -3,7 +3,7 @@
 use sluice_tests::{Cluster, Network, Service, eventually};
 
 use super::exposed::{Exposed, frontends};
-use crate::doctor::{LEGACY, apply_fixes, finds};
+use crate::doctor::{LEGACY, apply_fixes, findings, finds};
 use crate::runner::{Scenario, scenario};
 
 pub fn all() -> Vec<Scenario> {
@@ -30,8 +30,15 @@ fn the_printed_rule_admits(c: &Cluster, firewalls: &[(String, String, &str)], ex
     for (install, remove, culprit) in firewalls {
         node.sh(install);
         c.probe(&c.outside, frontends(c, &exposed.services[0])).fails();
-        let findings = finds(node, &["fault ForwardDropsServices"]);
-        assert!(findings.len() <= 2, "one rule for each family is enough: {findings:?}");
+        // These firewalls stop the pods' own traffic too, which has findings of its own.
+        let mut findings = findings(node);
+        findings.retain(|finding| {
+            finding["check"] == "ForwardDropsServices" && finding["severity"] == "fault"
+        });
+        assert!(
+            matches!(findings.len(), 1 | 2),
+            "one rule for each family is enough: {findings:?}"
+        );
         for finding in &findings {
             assert!(finding["rule"].to_string().contains(culprit), "{finding}");
             assert!(
@@ -41,6 +48,7 @@ fn the_printed_rule_admits(c: &Cluster, firewalls: &[(String, String, &str)], ex
         }
         apply_fixes(node, &findings);
         exposed.assert_reached(c);
+        apply_fixes(node, &self::findings(node));
         finds(node, &[]);
         node.sh(remove);
     }

@@ -1,16 +1,19 @@
 //! Rules that hide pods' addresses where sluice keeps them.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, HashSet},
     net::{IpAddr, SocketAddr},
 };
 
 use ipnet::IpNet;
 use sluice_ebpf::{DestinationClass, Proto};
 
-use super::super::finding::{
-    Finding,
-    Severity::{Fault, Warning},
+use super::super::{
+    finding::{
+        Finding,
+        Severity::{Fault, Warning},
+    },
+    traffic::spread,
 };
 use crate::{
     cli::view::View,
@@ -22,8 +25,10 @@ use crate::{
     model::Family,
 };
 
-/// Each source is tried with each destination. A CNI may write a rule for each pod, so sources need to be many.
+/// A CNI may write a rule for each pod or each Node, so sources and destinations need to be many.
 const MOST_SAMPLES: usize = 256;
+/// Each of them is tried with about this many of the other kind.
+const PARTNERS: usize = 8;
 
 /// An address that a pod or a host in `range` could have.
 fn sample(range: &IpNet) -> IpAddr {
@@ -53,21 +58,25 @@ pub fn check(view: &View) -> Vec<Finding> {
     });
     sources.extend(to_pods.map(|(key, _)| sample(&key.destination)));
 
-    let is_pods =
-        |to: &IpAddr| sources.contains(to) || pod_ranges().any(|range| range.contains(to));
-    let exempt =
-        view.ranges.iter().filter(|(range, _)| range.prefix_len() > 0).map(|(range, _)| range);
-    // A cluster CIDR's own sample is on no node, unless nothing better is known.
-    let pod_cidrs = Vec::from_iter(nodes().flat_map(|(_, node)| &node.pod_cidrs));
-    let mut destinations =
-        Vec::from_iter(pod_cidrs.iter().copied().take(MOST_SAMPLES / 2).chain(exempt).map(sample));
-    destinations.extend(notes.cluster_cidrs.iter().map(sample));
+    let inbound = Vec::from_iter(view.remote_pods().into_keys());
+    let is_pods = |to: &IpAddr| {
+        sources.contains(to) || inbound.contains(to) || pod_ranges().any(|range| range.contains(to))
+    };
+    // A range's own sample may be in no pool of the CNI's, so real pods are better.
+    let mut destinations = Vec::from_iter(spread(&inbound, MOST_SAMPLES / 2));
+    if destinations.is_empty() {
+        destinations.extend(spread(&Vec::from_iter(pod_ranges().map(sample)), MOST_SAMPLES / 2));
+    }
+    // Calico masquerades towards Nodes by design.
+    let internal_ips = HashSet::<_>::from_iter(nodes().flat_map(|(_, node)| &node.internal_ips));
+    let exempt = view.ranges.iter().map(|(range, _)| range).filter(|range| range.prefix_len() > 0);
+    let exempt = Vec::from_iter(exempt.map(sample).filter(|to| !internal_ips.contains(to)));
+    let exempt = spread(&exempt, MOST_SAMPLES / 2);
+    destinations.extend(exempt.filter(|to| inbound.is_empty() || !is_pods(to)));
     destinations.retain(|&to| {
         view.reach(to) == DestinationClass::DIRECT && is_routed(to) && !view.is_hosts(to)
     });
-    destinations.sort_by_cached_key(|to| !is_pods(to));
 
-    let inbound = Vec::from_iter(view.remote_pods().into_keys());
     let (stack, mut culprits) = (Stack::new(&view.kernel, &view.rules), BTreeMap::new());
     let mut consider = |source: IpAddr, destination: IpAddr| {
         let link = routing.lookup(Some(source), destination).first().and_then(|hop| hop.device);
@@ -88,13 +97,18 @@ pub fn check(view: &View) -> Vec<Finding> {
         };
         let (cause, is_certain) = match stack.snat_by(link, source, &flow) {
             Effect::Certain(cause) => (cause, true),
-            Effect::Possible(cause) if is_pods(&destination) => (cause, false),
+            // `KubeProxyRules` reports those.
+            Effect::Possible(cause) if is_pods(&destination) && !cause.rule.is_kube_proxys() => {
+                (cause, false)
+            }
             _ => return,
         };
         culprits.entry((cause.rule.removal(), !is_certain)).or_insert((cause, source, destination));
     };
-    for &destination in destinations.iter().take(MOST_SAMPLES) {
-        sources.iter().take(MOST_SAMPLES).for_each(|&source| consider(source, destination));
+    for (most_sources, most_destinations) in [(PARTNERS, MOST_SAMPLES), (MOST_SAMPLES, PARTNERS)] {
+        for destination in spread(&destinations, most_destinations) {
+            spread(&sources, most_sources).for_each(|source| consider(source, destination));
+        }
     }
     for &destination in sources.iter().take(MOST_SAMPLES) {
         // The first is of IPv4 and the last of IPv6, if there are both.
