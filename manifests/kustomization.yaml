@@ -1,4 +1,4 @@
-# For a kubeadm or kind cluster. Name your image in image/kustomization.yaml.
+# The default, which components/ adapts. Name your image in image/kustomization.yaml.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

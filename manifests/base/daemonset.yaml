@@ -22,13 +22,21 @@ spec:
       serviceAccountName: sluice
       priorityClassName: system-node-critical
       hostNetwork: true
-      # `flows`, `top` and `explain` find pods' network namespaces through their processes.
+      # `flows`, `top` and `explain` find pods' network namespaces through their processes,
+      # and --host-root is the root of the node's first process.
       hostPID: true
       # Cluster DNS is a Service, so it cannot help to find the API server.
       dnsPolicy: Default
       enableServiceLinks: false
       nodeSelector:
         kubernetes.io/os: linux
+      # EKS runs the proxy of Fargate and Auto Mode nodes itself. Components append to this one term.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate, auto]}
       tolerations:
         - operator: Exists
       containers:
@@ -39,7 +47,7 @@ spec:
             - --config=/var/lib/kube-proxy/config.conf
             - --config-optional
             - --kubeadm-config=/etc/kubeadm/ClusterConfiguration
-            - --api-server-from=/host/kubelet.conf
+            - --host-root=/proc/1/root
             - --probe-bind-address=127.0.0.1:10266
           env:
             - name: NODE_NAME
@@ -74,7 +82,6 @@ spec:
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             - {name: kubeadm, mountPath: /etc/kubeadm, readOnly: true}
-            - {name: kubelet-kubeconfig, mountPath: /host/kubelet.conf, readOnly: true}
       volumes:
         - name: bpffs
           hostPath: {path: /sys/fs/bpf, type: Directory}
@@ -84,5 +91,3 @@ spec:
           configMap: {name: kube-proxy, optional: true}
         - name: kubeadm
           configMap: {name: kubeadm-config, optional: true}
-        - name: kubelet-kubeconfig
-          hostPath: {path: /etc/kubernetes/kubelet.conf, type: File}

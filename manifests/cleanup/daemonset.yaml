@@ -19,6 +19,13 @@ spec:
       hostNetwork: true
       nodeSelector:
         kubernetes.io/os: linux
+      # As for the agent.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - {key: eks.amazonaws.com/compute-type, operator: NotIn, values: [fargate, auto]}
       tolerations:
         - operator: Exists
       initContainers:

@@ -1,4 +1,12 @@
+{{- if or .Values.cleanup .Values.migrationCleanup }}
+{{- $nodes := .Values.nodeSelector | default dict }}
 {{- if .Values.cleanup }}
+{{- include "sluice.guardCleanup" . }}
+{{- else if include "sluice.byLabel" . }}
+{{- $nodes = merge (dict "sluice.io/active" "false") $nodes }}
+{{- else }}
+{{- fail "migrationCleanup needs takeover=label, which takes the agent off those nodes. Is --reuse-values missing?" }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -6,6 +14,9 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     app.kubernetes.io/name: sluice-cleanup
+  {{- with .Values.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
@@ -14,9 +25,14 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: sluice-cleanup
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       automountServiceAccountToken: false
       {{- include "sluice.placement" . | nindent 6 }}
+      nodeSelector: {{ toJson $nodes }}
+      affinity: {{ include "sluice.affinity" (dict "Values" .Values) }}
       initContainers:
         - name: cleanup
           image: {{ include "sluice.image" . }}

@@ -6,6 +6,9 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels:
     app.kubernetes.io/name: sluice
+  {{- with .Values.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
 spec:
   selector:
     matchLabels:
@@ -19,45 +22,24 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: sluice
+      {{- with .Values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
     spec:
       serviceAccountName: sluice
       {{- include "sluice.placement" . | nindent 6 }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      affinity: {{ include "sluice.agentAffinity" . }}
       dnsPolicy: Default
       enableServiceLinks: false
-      # `flows`, `top` and `explain` find pods' network namespaces through their processes.
+      # `flows`, `top` and `explain` find pods' network namespaces through their processes,
+      # and --host-root is the root of the node's first process.
       hostPID: true
       containers:
         - name: sluice
           image: {{ include "sluice.image" . }}
           args:
-            - run
-            - --config=/var/lib/kube-proxy/config.conf
-            - --config-optional
-            - --kubeadm-config=/etc/kubeadm/ClusterConfiguration
-            {{- if not .Values.apiServer }}
-            - --api-server-from=/host/kubelet.conf
-            {{- end }}
-            - --probe-bind-address=127.0.0.1:10266
-            {{- with .Values.apiServer }}
-            - --api-server={{ . }}
-            {{- end }}
-            {{- with .Values.clusterCIDR }}
-            - --cluster-cidr={{ . }}
-            {{- end }}
-            {{- /* YAML reads a bare `off` as false. */}}
-            {{- with toString .Values.masquerade | replace "false" "off" | replace "<nil>" "" }}
-            - --masquerade={{ . }}
-            {{- end }}
-            {{- if .Values.masqueradeConfigMap }}
-            - --masquerade-config=/etc/ip-masq-agent/config
-            {{- end }}
-            {{- if .Values.podNetwork }}
-            - --pod-routes
-            - --cni-config-dir=/etc/cni/net.d
-            {{- end }}
-            {{- range .Values.extraArgs }}
-            - {{ quote . }}
-            {{- end }}
+            {{- include "sluice.args" . | nindent 12 }}
           env:
             - name: NODE_NAME
               valueFrom:
@@ -86,7 +68,7 @@ spec:
             - {name: cgroup, mountPath: /host/sys/fs/cgroup}
             - {name: kube-proxy, mountPath: /var/lib/kube-proxy, readOnly: true}
             - {name: kubeadm, mountPath: /etc/kubeadm, readOnly: true}
-            {{- if not .Values.apiServer }}
+            {{- if include "sluice.kubeletKubeconfig" . }}
             - {name: kubelet-kubeconfig, mountPath: /host/kubelet.conf, readOnly: true}
             {{- end }}
             {{- if .Values.masqueradeConfigMap }}
@@ -101,10 +83,14 @@ spec:
         - name: cgroup
           hostPath: {path: /sys/fs/cgroup, type: Directory}
         - name: kube-proxy
+          {{- with .Values.proxyConfigMap }}
+          configMap: {name: {{ quote . }}, optional: true, items: [{key: config, path: config.conf}]}
+          {{- else }}
           configMap: {name: kube-proxy, optional: true}
+          {{- end }}
         - name: kubeadm
           configMap: {name: kubeadm-config, optional: true}
-        {{- if not .Values.apiServer }}
+        {{- if include "sluice.kubeletKubeconfig" . }}
         - name: kubelet-kubeconfig
           hostPath: {path: {{ quote .Values.kubeletKubeconfig }}, type: File}
         {{- end }}

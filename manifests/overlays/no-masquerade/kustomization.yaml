@@ -1,11 +1,6 @@
-# For networks that route pod addresses or masquerade by themselves, such as Calico with BGP.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - ../../base
-patches:
-  - target: {kind: DaemonSet}
-    patch: |-
-      - op: add
-        path: /spec/template/spec/containers/0/args/-
-        value: --masquerade=off
+components:
+  - ../../components/no-masquerade
