@@ -24,7 +24,7 @@ pub struct Options {
     /// The namespace of the agent's pods, in a real cluster
     #[arg(long, default_value = "kube-system")]
     namespace: String,
-    /// prog, link, map, services, flows, node, explain, trace or doctor, and its arguments
+    /// prog, link, map, services, flows, node, explain, top, trace or doctor, and its arguments
     #[arg(required = true, trailing_var_arg = true, allow_hyphen_values = true)]
     command: Vec<String>,
 }

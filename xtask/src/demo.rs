@@ -142,7 +142,7 @@ fn explain_access(cluster: &Cluster) -> Result<()> {
 The cluster stays up until Ctrl-C. From another terminal:
   {enter} node1 kubectl get services,pods --all-namespaces
   {enter} client    # a shell; hosts: {names}
-  cargo xtask bpf --node node1 services    # or flows, explain, trace, doctor, prog, map
+  cargo xtask bpf --node node1 services    # or top, flows, explain, trace, doctor, prog, map
 Backends answer each line that they are sent."
     );
     Ok(())
