@@ -20,6 +20,8 @@ super::macros::flags! {
         KEEP_SOURCE_PORTS = 32,
         /// The port pool is `--to-ports`, which applies to privileged source ports too.
         CHOSEN_PORTS = 64,
+        /// In place of `ACTIVE`, while `cleanup` writes the flows into conntrack: their TCP segments are dropped.
+        PAUSED = 128,
         /// New IPv4 flows may be handed to conntrack.
         HAND_OFF_V4 = 1 << 8,
         HAND_OFF_V6 = 1 << 9,

@@ -8,6 +8,7 @@ mod node;
 mod per_service;
 mod phase;
 mod pods;
+mod preflight;
 mod process;
 mod reconciler;
 mod room;
@@ -18,11 +19,12 @@ mod standby;
 mod status;
 mod workers;
 
-use std::{future::pending, time::Duration};
+use std::{mem::replace, path::Path, pin::pin, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
     signal::unix::{SignalKind, signal},
+    sync::watch,
     task::spawn_blocking,
     time::{sleep, sleep_until},
 };
@@ -30,7 +32,7 @@ use tokio::{
 pub use self::{process::allow_many_files, services::ServiceSync};
 use self::{reconciler::Reconciler, shared::Shared};
 use crate::{
-    config::Settings,
+    config::{RunArgs, Settings, Takeover},
     dataplane::{self, Dataplane, PinDir, cgroup, pins::Lock},
     host,
     http::{self, Health, Port},
@@ -41,7 +43,8 @@ use crate::{
 const BATCH: usize = 512;
 
 /// Returns on SIGTERM or SIGINT, leaving the programs attached.
-pub fn run(settings: Settings) -> Result<()> {
+pub fn run(args: RunArgs) -> Result<()> {
+    let settings = Settings::resolve(args.clone())?;
     if settings.init_only {
         host::sysctls::apply(&settings.conntrack);
         return Ok(());
@@ -49,19 +52,12 @@ pub fn run(settings: Settings) -> Result<()> {
     process::prepare();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
-        let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        let config = settings.config.clone();
-        let config_changed = async {
-            match &config {
-                Some(path) => source::config_changed(path).await,
-                None => pending().await,
-            }
-        };
+        let (mut terminate, mut interrupt) =
+            (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
         tokio::select! {
-            result = serve(settings) => return result,
+            result = serve(args, settings) => return result,
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
-            () = config_changed => anyhow::bail!("the file of --config has changed; exiting, to be started again with it"),
         }
         tracing::info!("stopping; the programs stay attached and traffic goes on");
         Ok(())
@@ -71,10 +67,26 @@ pub fn run(settings: Settings) -> Result<()> {
     result
 }
 
-async fn serve(settings: Settings) -> Result<()> {
+/// Runs an agent that only ever stands by, and opens no port. It returns only if that fails.
+pub fn rehearse(args: RunArgs, pin_dir: &Path) -> Result<()> {
+    let settings = Settings {
+        takeover: Takeover::Never,
+        pin_dir: pin_dir.into(),
+        probe_bind_address: None,
+        config: None,
+        ..Settings::resolve(args.clone())?
+    };
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?
+        .block_on(serve(args, settings))
+}
+
+async fn serve(args: RunArgs, settings: Settings) -> Result<()> {
     tracing::info!(node = settings.node_name, version = env!("CARGO_PKG_VERSION"), "starting");
     let shared = Shared::new(settings);
     let Shared { settings, health, metrics, reporter } = &shared;
+    let mut edits = source::follow_config(args, settings, reporter.clone(), source::check);
     health.block(reconciler::DATAPLANE);
     let _probe_port = http::serve(Port::Probe, settings, health, reporter)?;
 
@@ -90,13 +102,14 @@ async fn serve(settings: Settings) -> Result<()> {
     if !pins.filled_layouts()?.is_empty() {
         health.serving();
     }
-    let mut kube_proxy = standby::needed(settings, &pins).await?;
-    let listen = |port| http::serve(port, settings, health, reporter);
-    let take_kube_proxys_place = || {
+    let standby = standby::needed(settings, &pins).await?;
+    let mut is_standing_by = standby.is_some();
+    let take_kube_proxys_place = |settings: &Settings| {
         host::sysctls::apply_once_loaded(&settings.conntrack);
+        let listen = |port| http::serve(port, settings, health, reporter);
         anyhow::Ok([listen(Port::Healthz)?, listen(Port::Metrics)?])
     };
-    let mut _ports = kube_proxy.is_none().then(take_kube_proxys_place).transpose()?;
+    let mut _ports = (!is_standing_by).then(|| take_kube_proxys_place(settings)).transpose()?;
     let mut updates =
         source::spawn(settings, first_lists(&pins)?, reporter.clone(), metrics.clone())?;
     let mut masquerade = source::follow_masquerade_file(settings, reporter.clone());
@@ -118,15 +131,26 @@ async fn serve(settings: Settings) -> Result<()> {
     let mut fast_path = gate.keep(settings.fast_path, dataplane.maps.clone())?;
     fast_path::serve_requests(dataplane.maps.clone(), fast_path.clone())?;
     let (mut reconciler, mut reports) =
-        Reconciler::new(&shared, dataplane, gate, pins, lock, options, kube_proxy.is_some())?;
+        Reconciler::new(&shared, dataplane, gate, pins, lock, options, is_standing_by)?;
     reconciler.masquerade_changed(masquerade.borrow().clone());
     reconciler.hand_offs_changed(hand_offs.borrow().clone());
     reconciler.fast_path_changed(fast_path.borrow().clone());
     early.into_iter().for_each(|update| reconciler.apply(update));
 
     let (mut batch, mut problems) = (Vec::new(), reporter.standing());
+    let (may_take_over, mut current) = (watch::Sender::new(false), settings.clone());
+    let mut standby_ended = pin!(standby::ended(standby, settings, may_take_over.subscribe()));
+    let mut preflight = is_standing_by.then(|| preflight::report(&shared));
     loop {
         let next_pass = reconciler.reconcile(network.kernel());
+        if reconciler.is_listed() {
+            // Every port that is still wanted has been asked for by now.
+            http::inherited::close_unclaimed();
+            if let Some(report) = preflight.take().filter(|_| is_standing_by) {
+                tokio::spawn(report);
+            }
+        }
+        may_take_over.send_if_modified(|may| replace(may, reconciler.may_take_over()) != *may);
         tokio::select! {
             _ = updates.recv_many(&mut batch, BATCH) => batch.drain(..).for_each(|update| reconciler.apply(update)),
             changed = network.changed() => match changed {
@@ -141,9 +165,24 @@ async fn serve(settings: Settings) -> Result<()> {
             Ok(()) = fast_path.changed() => reconciler.fast_path_changed(fast_path.borrow().clone()),
             Ok(()) = problems.changed() => reconciler.problems_changed(),
             report = reports.recv() => reconciler.keeper_reported(report.context("the keeper thread has ended")?),
-            () = standby::stopped(kube_proxy) => {
+            () = &mut standby_ended, if is_standing_by => {
                 reconciler.kube_proxy_stopped();
-                (kube_proxy, _ports) = (None, Some(take_kube_proxys_place()?));
+                (is_standing_by, _ports) = (false, Some(take_kube_proxys_place(&current)?));
+            }
+            Some(new) = edits.recv() => {
+                if current.needs_restart_for(&new) {
+                    tracing::info!("--config has changed in a way that takes a restart; restarting in place");
+                    let Err(error) = process::restart_in_place();
+                    tracing::error!("cannot restart: {error}; keeping the old settings");
+                } else if *current != new {
+                    tracing::info!("--config has changed; applying it");
+                    if !is_standing_by {
+                        host::sysctls::apply_once_loaded(&new.conntrack);
+                    }
+                    current = new.into();
+                    health.set_settings(&current);
+                    reconciler.settings_changed(&current);
+                }
             }
             () = sleep_until(next_pass.into()) => {}
         }
@@ -164,7 +203,7 @@ async fn wait_for_lock(pins: &PinDir, health: &Health) -> Result<Lock> {
             health.unblock(BLOCKER);
             return Ok(lock);
         }
-        if !std::mem::replace(&mut warned, true) {
+        if !replace(&mut warned, true) {
             health.block(BLOCKER);
             tracing::warn!(
                 "another agent is using {}; waiting for it to stop",

@@ -31,8 +31,10 @@ use crate::{
 /// Of one topic. The notes have little room.
 const MOST_NOTED_PROBLEMS: usize = 32;
 
+const MASQUERADE_FILE: &str = "the file of --masquerade-config to be valid";
+
 pub struct NodeSync {
-    shared: Shared,
+    pub shared: Shared,
     pub writer: NodeWriter,
     pub topology: Topology,
     pub masquerade_file: Option<MasqueradeFile>,
@@ -76,7 +78,9 @@ impl NodeSync {
             ports: Ports::new(&shared.settings.to_ports, &ephemeral_ports()),
             flow_limit: limits.flows,
         };
+        let notes = Notes::decode(&maps.notes.single()?);
         let last_good_file = (shared.settings.masquerade_config.as_ref())
+            .filter(|_| !notes.is_some_and(|notes| notes.lacks_masquerade_file))
             .and_then(|_| plan::masquerade::file_behind(writer.ranges.table.held()));
         let (topology, masquerade_file, ranges, addresses) = Default::default();
         Ok(Self {
@@ -293,9 +297,19 @@ impl NodeSync {
         )
     }
 
+    fn lacks_masquerade_file(&self) -> bool {
+        self.shared.settings.masquerade_config.is_some()
+            && self.masquerade_file.is_none()
+            && self.last_good_file.is_none()
+    }
+
     pub fn write_ranges(&mut self, cluster: &Cluster) -> Result<(), Error> {
         let settings = &self.shared.settings;
         let file = self.masquerade_file.as_ref().or(self.last_good_file.as_ref());
+        match self.lacks_masquerade_file() {
+            true => self.shared.health.block(MASQUERADE_FILE),
+            false => self.shared.health.unblock(MASQUERADE_FILE),
+        }
         let ranges = plan::masquerade::ranges(settings, file, cluster, &self.topology);
         for (range, addr) in &ranges.overlapping {
             if !self.ranges.overlapping.contains_key(range) {
@@ -340,6 +354,7 @@ impl NodeSync {
         }
         let file = self.shared.settings.masquerade_config.clone();
         notes.unread_masquerade_file = file.filter(|_| self.masquerade_file.is_none());
+        notes.lacks_masquerade_file = self.lacks_masquerade_file();
         notes.is_standing_by = is_standing_by;
         notes.hand_offs = self.hand_offs.clone();
         notes.fast_path = self.fast_path.clone();

@@ -16,7 +16,7 @@ use crate::{
 };
 
 pub struct PodSync {
-    shared: Shared,
+    pub shared: Shared,
     cgroup_root: PathBuf,
     cgroups: HashMap<String, u64>,
     routes: PodRoutes,

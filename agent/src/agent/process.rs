@@ -1,6 +1,10 @@
-//! The agent's own limits and allocator.
+//! The agent's own process: its limits, its allocator, and its restart.
+
+use std::{convert::Infallible, env, io, os::unix::process::CommandExt, process::Command};
 
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+
+use crate::http::inherited;
 
 /// Each hook and each healthCheckNodePort takes descriptors, and systemd's soft limit is 1,024.
 pub fn allow_many_files() {
@@ -9,8 +13,16 @@ pub fn allow_many_files() {
 
 /// Call it before any other thread starts.
 pub fn prepare() {
+    inherited::adopt();
     #[cfg(target_env = "gnu")]
     return_freed_memory();
+}
+
+/// Starts the agent again with the same process id, and with its ports open throughout.
+pub fn restart_in_place() -> io::Result<Infallible> {
+    let mut command = Command::new(env::current_exe()?);
+    let _listeners = inherited::pass_to(command.args(env::args_os().skip(1)))?;
+    Err(command.exec())
 }
 
 /// By default glibc keeps a heap for each thread, and each table that has grown leaves a hole in one.

@@ -2,7 +2,7 @@
 
 use std::{
     mem::take,
-    sync::mpsc,
+    sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
@@ -26,7 +26,7 @@ use super::{
     workers,
 };
 use crate::{
-    config::masquerade::MasqueradeFile,
+    config::{Settings, Takeover, masquerade::MasqueradeFile},
     dataplane::{Dataplane, PinDir, pins::Lock, start},
     host::{Change, Kernel, WatchedPods},
     http::Trouble,
@@ -159,7 +159,7 @@ impl Reconciler {
         }
     }
 
-    fn is_listed(&self) -> bool {
+    pub fn is_listed(&self) -> bool {
         self.lists() >= Lists::Services
     }
 
@@ -193,6 +193,26 @@ impl Reconciler {
     pub fn kube_proxy_stopped(&mut self) {
         self.shared.health.block(DATAPLANE);
         self.reach(Milestone::KubeProxyStopped);
+    }
+
+    /// Whether `--takeover` lets the agent have the node.
+    pub fn may_take_over(&self) -> bool {
+        let settings = &self.shared.settings;
+        match settings.takeover {
+            Takeover::Auto => true,
+            Takeover::Label => {
+                self.cluster.nodes.get(&*settings.node_name).is_some_and(|it| it.is_labelled_active)
+            }
+            Takeover::Never => false,
+        }
+    }
+
+    /// Only for a change that [needs no restart](Settings::needs_restart_for).
+    pub fn settings_changed(&mut self, settings: &Arc<Settings>) {
+        for shared in [&mut self.shared, &mut self.node.shared, &mut self.pods.shared] {
+            shared.settings = settings.clone();
+        }
+        self.schedule.changed(Inputs::all());
     }
 
     pub fn network_changed(&mut self, change: Change) {
@@ -310,6 +330,7 @@ impl Reconciler {
     fn run(&mut self, step: Step, pass: &mut Pass<'_>) -> Result<()> {
         let topology = &self.node.topology;
         match step {
+            Step::Routes | Step::CniConfig if self.shared.settings.takeover == Takeover::Never => {}
             Step::Topology => {
                 let update = || self.node.update_topology(pass.kernel, &self.cluster);
                 self.schedule.changed(self.network_pace.run(update));

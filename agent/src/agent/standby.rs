@@ -15,48 +15,72 @@ use socket2::{Domain, Socket, Type};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    sync::watch,
     time::{sleep, timeout},
 };
 
 use crate::{
-    config::{HEALTHZ_PORT, METRICS_PORT, Settings},
+    config::{HEALTHZ_PORT, METRICS_PORT, Settings, Takeover},
     dataplane::{PinDir, hooks},
+    http::inherited,
 };
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(100);
 const LONGEST_ANSWER: u64 = 4096;
 
-/// A running kube-proxy: the address of a port on which it answered.
+/// With the address of a port on which a kube-proxy has answered.
 #[derive(Clone, Copy)]
-pub struct KubeProxy(SocketAddr);
+pub struct Standby(Option<SocketAddr>);
 
-/// The kube-proxy to stand by for. A node that sluice has taken over stays its own, since detaching cuts connections.
-pub async fn needed(settings: &Settings, pins: &PinDir) -> Result<Option<KubeProxy>> {
-    let Some(KubeProxy(addr)) = find(settings).await else { return Ok(None) };
+/// Whether to stand by. A node that sluice has taken over stays its own, since detaching cuts connections.
+pub async fn needed(settings: &Settings, pins: &PinDir) -> Result<Option<Standby>> {
+    let kube_proxy = find(settings).await;
     if pins.filled().exists() || !hooks::attachments(pins)?.is_empty() {
-        tracing::warn!(
-            "kube-proxy answers on {addr}, but sluice has this node already and keeps it; to hand it back, stop \
-             sluice and run `sluice cleanup`"
-        );
+        if let Some(addr) = kube_proxy {
+            tracing::warn!(
+                "kube-proxy answers on {addr}, but sluice has this node already and keeps it; to hand it back, stop \
+                 sluice and run `sluice cleanup`"
+            );
+        }
         return Ok(None);
     }
-    tracing::info!(
-        "kube-proxy answers on {addr}; standing by, with nothing attached, until it stops"
-    );
-    Ok(Some(KubeProxy(addr)))
-}
-
-/// Never resolves for `None`.
-pub async fn stopped(kube_proxy: Option<KubeProxy>) {
-    let Some(KubeProxy(addr)) = kube_proxy else { return pending().await };
-    while !is_free(addr) {
-        sleep(POLL).await;
+    match (settings.takeover, kube_proxy) {
+        (Takeover::Auto, None) => return Ok(None),
+        (Takeover::Auto, Some(addr)) => tracing::info!(
+            "kube-proxy answers on {addr}; standing by, with nothing attached, until it stops"
+        ),
+        (Takeover::Label, _) => tracing::info!(
+            "standing by, with nothing attached, until the Node has sluice.io/active=true and no kube-proxy runs"
+        ),
+        (Takeover::Never, _) => {}
     }
-    tracing::info!("kube-proxy has stopped; taking over");
+    Ok(Some(Standby(kube_proxy)))
 }
 
-async fn find(settings: &Settings) -> Option<KubeProxy> {
+/// Resolves when the agent may take over. `is_allowed` follows `--takeover`.
+pub async fn ended(
+    standby: Option<Standby>,
+    settings: &Settings,
+    mut is_allowed: watch::Receiver<bool>,
+) {
+    let Some(Standby(known)) = standby else { return pending().await };
+    while is_allowed.wait_for(|&is_allowed| is_allowed).await.is_ok() {
+        // One that is too busy to answer now is still there.
+        if let Some(addr) = find(settings).await.or(known) {
+            while !is_free(addr) {
+                sleep(POLL).await;
+            }
+        }
+        if *is_allowed.borrow() {
+            return tracing::info!("kube-proxy has stopped; taking over");
+        }
+    }
+    pending().await
+}
+
+/// The address of a port on which a kube-proxy answers.
+async fn find(settings: &Settings) -> Option<SocketAddr> {
     let modes = ["\niptables", "\nnftables", "\nipvs"];
     for (configured, port, path, signs) in [
         (settings.healthz_bind_address, HEALTHZ_PORT, "/healthz", &["\"lastUpdated\""][..]),
@@ -68,11 +92,11 @@ async fn find(settings: &Settings) -> Option<KubeProxy> {
             false => addr,
         });
         let addrs = configured.filter(|&addr| addr != usual).into_iter().chain([usual]);
-        for addr in addrs.filter(|&addr| !is_free(addr)) {
+        for addr in addrs.filter(|&addr| !is_free(addr) && !inherited::holds(addr.port())) {
             if let Ok(Ok(answer)) = timeout(ANSWER_TIMEOUT, get(addr, path)).await
                 && signs.iter().any(|sign| answer.contains(sign))
             {
-                return Some(KubeProxy(addr));
+                return Some(addr);
             }
         }
     }

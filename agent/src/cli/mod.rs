@@ -3,6 +3,7 @@
 mod bpf;
 mod cleanup;
 mod common;
+mod config;
 mod doctor;
 mod explain;
 mod filter;
@@ -12,6 +13,7 @@ mod objects;
 mod output;
 mod plugin;
 mod pod_network;
+mod preflight;
 mod services;
 mod signals;
 mod state;
@@ -25,11 +27,7 @@ use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::{cleanup::CleanupArgs, common::Common, output::unless_unread};
-use crate::{
-    agent,
-    config::{RunArgs, Settings},
-    telemetry::logging,
-};
+use crate::{agent, config::RunArgs, telemetry::logging};
 
 /// Kubernetes Services and masquerading in eBPF, under the CNI that you already have
 #[derive(Parser)]
@@ -43,6 +41,11 @@ pub struct Cli {
 enum Command {
     /// Run the node agent
     Run(Box<RunArgs>),
+    /// Say what would change if sluice took this node over; it takes the flags of run, and attaches nothing
+    Preflight(Box<preflight::Args>),
+    /// Work with configuration files
+    #[command(subcommand)]
+    Config(config::Command),
     /// Remove all that sluice has put on this node
     Cleanup(CleanupArgs),
     /// Check the node, and say how to fix what is wrong
@@ -80,12 +83,14 @@ fn dispatch(command: Command) -> Result<ExitCode> {
     match command {
         Command::Run(args) => {
             logging::init(&args.log);
-            if let Err(error) = Settings::resolve(*args).and_then(agent::run) {
+            if let Err(error) = agent::run(*args) {
                 // Through the logger, so that it keeps to --log-format.
                 tracing::error!("{error:#}");
                 return Ok(ExitCode::FAILURE);
             }
         }
+        Command::Preflight(args) => return preflight::run(*args),
+        Command::Config(command) => return config::run(&command),
         Command::Cleanup(args) => cleanup::run(&args)?,
         Command::Doctor(args) => return doctor::run(&args),
         Command::Explain(args) => unless_unread(explain::run(&args))?,

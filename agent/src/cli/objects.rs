@@ -35,6 +35,12 @@ pub struct Objects {
     pub node_names: HashMap<IpAddr, Arc<str>>,
 }
 
+impl Default for ClusterArgs {
+    fn default() -> Self {
+        Self { offline: false, api_timeout: Duration::from_secs(20), source: SourceArgs::default() }
+    }
+}
+
 impl ClusterArgs {
     pub fn fetch(&self, notes: &Notes) -> Result<Objects> {
         if self.offline {

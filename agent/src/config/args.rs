@@ -1,15 +1,21 @@
 //! The flags of `sluice run`. A flag that `--config` can also set has no default here, so that
 //! the merge can tell whether it was given.
 
-use std::{net::IpAddr, ops::RangeInclusive, path::PathBuf, time::Duration};
+use std::{
+    ffi::OsString,
+    net::IpAddr,
+    ops::RangeInclusive,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
-use clap::{Args, value_parser};
+use clap::{Args, Command, FromArgMatches, value_parser};
 use ipnet::IpNet;
 
 use super::{
     ignored::{Ignored, Switch},
     modes::{
-        AttachMode, FastPathMode, LogFormat, MasqueradeMode, NatEngine, PodSocketLb,
+        AttachMode, FastPathMode, LogFormat, MasqueradeMode, NatEngine, PodSocketLb, Takeover,
         UnallocatedAddresses,
     },
     nodeport::nodeport_address,
@@ -18,7 +24,7 @@ use super::{
 
 pub const DEFAULT_PIN_DIR: &str = "/sys/fs/bpf/sluice";
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(args_override_self = true)]
 pub struct RunArgs {
     #[command(flatten)]
@@ -41,8 +47,27 @@ pub struct RunArgs {
     pub(super) ignored: Ignored,
 }
 
+impl RunArgs {
+    pub fn parse_from(
+        flags: impl IntoIterator<Item: Into<OsString> + Clone>,
+    ) -> Result<Self, clap::Error> {
+        let command = Self::augment_args(Command::new("run").no_binary_name(true));
+        Self::from_arg_matches(&command.try_get_matches_from(flags)?)
+    }
+
+    /// Whether no flag was given, but for `--pin-dir`.
+    pub fn is_bare(&self) -> bool {
+        let bare = Self::parse_from(["--pin-dir".as_ref(), self.pin_dir().as_os_str()]);
+        bare.is_ok_and(|bare| bare == *self)
+    }
+
+    pub fn pin_dir(&self) -> &Path {
+        &self.dataplane.pin_dir
+    }
+}
+
 /// Where objects come from. Commands other than `run` can flatten it too.
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, PartialEq, Default)]
 #[command(next_help_heading = "Cluster", about = None, long_about = None)]
 pub struct SourceArgs {
     /// Credentials and address of the API server [default: in-cluster]
@@ -56,7 +81,7 @@ pub struct SourceArgs {
     pub(super) objects: Option<PathBuf>,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(next_help_heading = "Cluster")]
 pub(super) struct ClusterArgs {
     /// This node's name [default: $NODE_NAME, else the hostname]
@@ -77,6 +102,12 @@ pub(super) struct ClusterArgs {
     /// Take the API server's address, if unset, from this kubeconfig
     #[arg(long, value_name = "FILE")]
     pub api_server_from: Option<PathBuf>,
+    /// Take the API server's address, if unset, from the kubelet's kubeconfig under this directory
+    #[arg(long, value_name = "DIR")]
+    pub host_root: Option<PathBuf>,
+    /// When to take the node over; label waits for sluice.io/active=true on its Node too
+    #[arg(long, value_name = "MODE", default_value = "auto")]
+    pub takeover: Takeover,
     #[command(flatten)]
     pub source: SourceArgs,
     /// Chooses which section of `--config` is read: `iptables`, `nftables` or `ipvs`.
@@ -90,7 +121,7 @@ pub(super) struct ClusterArgs {
     pub init_only: Option<bool>,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(next_help_heading = "Services")]
 pub(super) struct ServiceArgs {
     /// Node addresses that serve NodePorts, or "primary" [default: all]
@@ -119,7 +150,7 @@ pub(super) struct ServiceArgs {
     pub pod_socket_lb: PodSocketLb,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(next_help_heading = "Masquerading")]
 pub(super) struct MasqueradeArgs {
     /// Families whose off-cluster traffic is masqueraded
@@ -148,7 +179,7 @@ pub(super) struct MasqueradeArgs {
     pub random_fully: Option<bool>,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(next_help_heading = "Node")]
 pub(super) struct NodeArgs {
     /// This node's addresses, one per family [default: the Node's]
@@ -167,7 +198,7 @@ pub(super) struct NodeArgs {
     pub cni_config_dir: Option<PathBuf>,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(next_help_heading = "Dataplane")]
 pub(super) struct DataplaneArgs {
     /// Where maps and links are pinned
@@ -202,7 +233,7 @@ pub(super) struct DataplaneArgs {
     pub max_affinity: Option<u32>,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(next_help_heading = "Timeouts and conntrack")]
 pub(super) struct ConntrackArgs {
     /// Idle time of an established TCP flow [default: 24h]
@@ -228,7 +259,7 @@ pub(super) struct ConntrackArgs {
     pub conntrack_tcp_be_liberal: Option<bool>,
 }
 
-#[derive(Args, Clone, Debug)]
+#[derive(Args, Clone, Debug, PartialEq)]
 #[command(next_help_heading = "Health and metrics")]
 pub(super) struct PortArgs {
     /// Serves /healthz, /livez and /readyz [default: 0.0.0.0:10256]
@@ -260,7 +291,7 @@ pub(super) struct PortArgs {
     pub per_service_metrics_limit: Option<u32>,
 }
 
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, PartialEq, Default)]
 #[command(next_help_heading = "Logging")]
 pub struct LogArgs {
     /// Format of log lines

@@ -1,4 +1,4 @@
-//! Finds the API server and the cluster CIDR in files that a kubeadm cluster has even without
+//! Finds the API server and the cluster CIDR in files that a cluster has even without
 //! kube-proxy. Flags and `--config` take precedence.
 
 use std::path::Path;
@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::{
     args::RunArgs,
+    kubelet,
     parse::{self, List},
     yaml::{self, CONFIG_MIB, Mapping, Scalar},
 };
@@ -18,10 +19,20 @@ pub(super) fn merge(args: &mut RunArgs) -> Result<()> {
     let has_address = source.objects.is_some()
         || source.kubeconfig.as_ref().is_some_and(|path| !path.is_empty())
         || source.api_server.iter().any(|list| !list.0.is_empty());
-    if let Some(path) = args.cluster.api_server_from.as_ref().filter(|_| !has_address) {
-        let server = server(path)
-            .with_context(|| format!("--api-server-from {}", path.display()))
-            .context("cannot find the API server; give --api-server")?;
+    let found = match (&args.cluster.api_server_from, &args.cluster.host_root) {
+        _ if has_address => None,
+        (Some(path), _) => Some(
+            server(path)
+                .map(|server| (server, path.clone()))
+                .with_context(|| format!("--api-server-from {}", path.display())),
+        ),
+        (None, root) => root.as_ref().map(|root| {
+            kubelet::read_kubeconfig(root, server)
+                .with_context(|| format!("--host-root {}", root.display()))
+        }),
+    };
+    if let Some(found) = found {
+        let (server, path) = found.context("cannot find the API server; give --api-server")?;
         tracing::info!("the API server is {server}, says {}", path.display());
         source.api_server.push(List(vec![server]));
     }

@@ -49,7 +49,7 @@ const SWITCHES: &[&str] = &[
 ];
 
 /// The ignored flags that were given, so that they can be logged.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ignored(pub Vec<&'static str>);
 
 /// Makes a flag a Go boolean: `--flag` or `--flag=false`.

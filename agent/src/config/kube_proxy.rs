@@ -1,27 +1,31 @@
 //! `--config`: a KubeProxyConfiguration fills in the flags that were not given.
 
-use std::path::Path;
-
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{
     args::{ConntrackArgs, RunArgs},
-    nodeport::{nodeport_address, nodeport_addresses},
+    nodeport::nodeport_address,
     parse::{self, List},
-    yaml::{self, CONFIG_MIB, Mapping, Scalar},
+    yaml::{self, CONFIG_MIB, Entry, Mapping, Scalar},
 };
 
 const KIND: &str = "KubeProxyConfiguration";
 
-/// kube-proxy's other top-level keys, past and present. Any key beyond these is probably a typo.
-const IGNORED_KEYS: &str = "apiVersion configSyncPeriod detectLocal detectLocalMode \
+/// kube-proxy's keys, past and present, that sluice has no use for. Any key beyond these is probably a typo.
+const UNUSED_KEYS: &str = "configSyncPeriod detectLocal detectLocalMode \
     enableProfiling featureGates logging oomScoreAdj portRange showHiddenMetricsForVersion \
-    udpIdleTimeout windowsRunAsService winkernel";
+    udpIdleTimeout windowsRunAsService winkernel \
+    clientConnection.acceptContentTypes clientConnection.burst clientConnection.contentType clientConnection.qps \
+    iptables.masqueradeBit iptables.minSyncPeriod nftables.masqueradeBit nftables.minSyncPeriod \
+    ipvs.excludeCIDRs ipvs.minSyncPeriod ipvs.scheduler ipvs.strictARP ipvs.tcpFinTimeout ipvs.tcpTimeout \
+    ipvs.udpTimeout";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct KubeProxyConfiguration {
+    api_version: Scalar,
     kind: Scalar,
     mode: Scalar,
     hostname_override: Scalar,
@@ -65,11 +69,13 @@ struct Conntrack {
     udp_stream_timeout: Scalar,
 }
 
-pub(super) fn merge(args: &mut RunArgs) -> Result<()> {
+/// Returns the warnings.
+pub(super) fn merge(args: &mut RunArgs) -> Result<Vec<String>> {
+    let mut warnings = Vec::new();
     if let Some(path) = args.cluster.config.clone() {
         let context = || format!("--config {}", path.display());
         match yaml::read(&path, CONFIG_MIB).with_context(context)? {
-            Some(text) => fill(args, &text).with_context(context)?,
+            Some(text) => warnings = fill(args, &text).with_context(context)?,
             None if args.cluster.config_optional == Some(true) => {
                 tracing::info!("{} does not exist; going on without it", path.display());
             }
@@ -79,19 +85,13 @@ pub(super) fn merge(args: &mut RunArgs) -> Result<()> {
     if args.cluster.proxy_mode.as_deref() == Some("ipvs") {
         args.ports.sync_period = args.ports.ipvs_sync_period.or(args.ports.sync_period);
     }
-    Ok(())
+    Ok(warnings)
 }
 
-/// Returns the text of the file if the agent could start with it.
-pub fn read_valid(path: &Path) -> Result<String> {
-    use clap::{Args, FromArgMatches};
-    let text = yaml::read(path, CONFIG_MIB)?.context("the file is gone")?;
-    let no_flags =
-        RunArgs::augment_args(clap::Command::new("run")).try_get_matches_from(["run"])?;
-    let mut args = RunArgs::from_arg_matches(&no_flags)?;
-    fill(&mut args, &text)?;
-    nodeport_addresses(parse::joined(args.services.nodeport_addresses))?;
-    Ok(text)
+/// Whether the text has a key that no masquerade file has, and kube-proxy's does.
+pub fn is_one(text: &str) -> Result<bool> {
+    let documents = yaml::parse::<Mapping<KubeProxyConfiguration>>(text)?;
+    Ok(documents.iter().any(|document| document.has_known_key))
 }
 
 /// Finds the KubeProxyConfiguration. kubeadm's file has other documents beside it.
@@ -109,14 +109,64 @@ fn choose(
     bail!("the file holds a {}, not a {KIND}", kinds.join(" and a "))
 }
 
-fn fill(args: &mut RunArgs, text: &str) -> Result<()> {
-    let documents = yaml::parse(text)?;
-    let file = choose(&documents)?;
-    for entry in &file.others {
-        if !IGNORED_KEYS.split(' ').any(|known| known.eq_ignore_ascii_case(&entry.key)) {
-            tracing::warn!("--config: {}", entry.unknown_key_warning());
+/// About the keys that are not read, and the sections of the other modes.
+fn ignored(file: &Mapping<KubeProxyConfiguration>, mode: Option<&str>) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (section, entries) in [
+        ("", &file.others),
+        ("clientConnection.", &file.client_connection.others),
+        ("conntrack.", &file.conntrack.others),
+        ("iptables.", &file.iptables.others),
+        ("ipvs.", &file.ipvs.others),
+        ("nftables.", &file.nftables.others),
+    ] {
+        for Entry { line, key, value } in entries {
+            let key = format!("{section}{key}");
+            if !UNUSED_KEYS.split(' ').any(|known| known.eq_ignore_ascii_case(&key)) {
+                warnings.push((*line, format!("ignoring the unknown key {key:?}")));
+            } else if !is_zero(value) {
+                warnings.push((*line, format!("{key} has no effect on sluice")));
+            }
         }
     }
+    let sections =
+        [("iptables", &file.iptables), ("ipvs", &file.ipvs), ("nftables", &file.nftables)];
+    let in_use = if mode == Some("nftables") { "nftables" } else { "iptables" };
+    for (name, section) in sections {
+        for (key, value, read_from, idle) in [
+            ("masqueradeAll", &section.masquerade_all, in_use, false),
+            ("localhostNodePorts", &section.localhost_node_ports, "iptables", true),
+        ] {
+            if name != read_from
+                && value.parse(key, parse::boolean).is_ok_and(|it| it == Some(!idle))
+            {
+                warnings.push((
+                    value.line,
+                    format!("{name}.{key} has no effect; in this mode it is {read_from}.{key}"),
+                ));
+            }
+        }
+    }
+    warnings.sort();
+    warnings.into_iter().map(|(line, warning)| format!("line {line}: {warning}")).collect()
+}
+
+/// Go writes out every key, and gives those that nobody has set such a value.
+fn is_zero(value: &Value) -> bool {
+    match value {
+        Value::Null => true,
+        Value::Bool(on) => !on,
+        Value::Number(number) => number.as_f64() == Some(0.0),
+        Value::String(text) => ["", "0", "0s"].contains(&text.trim()),
+        Value::Array(items) => items.is_empty(),
+        Value::Object(entries) => entries.values().all(is_zero),
+    }
+}
+
+/// Returns the warnings.
+fn fill(args: &mut RunArgs, text: &str) -> Result<Vec<String>> {
+    let documents = yaml::parse(text)?;
+    let file = choose(&documents)?;
 
     let RunArgs { cluster, services, node, conntrack, ports, .. } = args;
     set(&mut cluster.proxy_mode, file.mode.parse("mode", parse::text)?);
@@ -168,7 +218,17 @@ fn fill(args: &mut RunArgs, text: &str) -> Result<()> {
         &mut ports.bind_address_hard_fail,
         file.bind_address_hard_fail.parse("bindAddressHardFail", parse::boolean)?,
     );
-    fill_conntrack(conntrack, &file.conntrack)
+    fill_conntrack(conntrack, &file.conntrack)?;
+
+    let mut warnings = ignored(file, mode);
+    if mode == Some("nftables") && services.nodeport_addresses.iter().all(|list| list.0.is_empty())
+    {
+        warnings.push(
+            "in mode nftables kube-proxy serves NodePorts on the node's primary addresses only, and sluice serves them \
+             on all; set nodePortAddresses to [primary] to keep that".into(),
+        );
+    }
+    Ok(warnings)
 }
 
 fn fill_conntrack(args: &mut ConntrackArgs, file: &Conntrack) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use ipnet::IpNet;
 use serde::Deserialize;
 
@@ -41,7 +41,7 @@ struct Document {
 }
 
 /// The flags that change what the file means.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Flags {
     pub(super) ipv6: bool,
     pub(super) all_reserved: bool,
@@ -60,7 +60,8 @@ pub fn load(path: &Path, flags: Flags) -> Result<MasqueradeFile> {
     Ok(file)
 }
 
-fn parse_file(text: &str, flags: Flags) -> Result<(MasqueradeFile, Vec<String>)> {
+/// Returns the warnings too.
+pub fn parse_file(text: &str, flags: Flags) -> Result<(MasqueradeFile, Vec<String>)> {
     let mut documents = yaml::parse::<Mapping<Document>>(text)?;
     ensure!(documents.len() <= 1, "the file holds several documents; keep one");
     let root = documents.pop().unwrap_or_default();
@@ -101,10 +102,15 @@ fn listed(
 ) -> Result<Vec<IpNet>> {
     let mut cidrs = Vec::new();
     for item in list.scalars() {
-        let Some(parse::List(on_line)) = item.parse(LIST, parse::list(network))? else { continue };
-        let zeros = on_line.iter().filter_map(zero_address_warning);
-        warnings.extend(zeros.map(|warning| format!("line {}: {warning}", item.line)));
-        cidrs.extend(on_line);
+        let Some(parse::List(on_line)) =
+            item.parse(LIST, parse::list(parse::cidr_with_host_bits))?
+        else {
+            continue;
+        };
+        let doubts =
+            on_line.iter().filter_map(|it| zero_address_warning(it).or(host_bits_warning(it)));
+        warnings.extend(doubts.map(|warning| format!("line {}: {warning}", item.line)));
+        cidrs.extend(on_line.iter().map(IpNet::trunc));
     }
     let count = cidrs.len();
     let within = |limit: u32| count <= limit as usize;
@@ -118,13 +124,10 @@ fn listed(
     Ok(cidrs)
 }
 
-/// Refuses a CIDR with host bits set, as ip-masq-agent does, because either the address or the
-/// prefix length may be the mistake.
-fn network(text: &str) -> Result<IpNet> {
-    let cidr = parse::cidr_with_host_bits(text)?;
-    Some(cidr)
-        .filter(|cidr| *cidr == cidr.trunc())
-        .with_context(|| format!("{text} has host bits set; write {}", cidr.trunc()))
+/// Either the address or the prefix length may be the mistake. ip-masq-agent refuses the whole file.
+fn host_bits_warning(cidr: &IpNet) -> Option<String> {
+    (*cidr != cidr.trunc())
+        .then(|| format!("{cidr} has host bits set, and is read as {}", cidr.trunc()))
 }
 
 pub(super) fn zero_address_warning(cidr: &IpNet) -> Option<String> {
@@ -186,10 +189,8 @@ mod tests {
 
     #[test]
     fn a_bad_file_names_its_line() {
-        assert_eq!(
-            error("nonMasqueradeCIDRs:\n- 10.0.0.0/8\n- 10.1.2.3/16\n"),
-            "line 3: nonMasqueradeCIDRs: 10.1.2.3/16 has host bits set; write 10.1.0.0/16"
-        );
+        let bad = error("nonMasqueradeCIDRs:\n- 10.0.0.0/8\n- 10.1.2.3/33\n");
+        assert!(bad.starts_with("line 3: nonMasqueradeCIDRs:"), "{bad}");
         assert!(error("\nmasqLinkLocal: maybe").starts_with("line 2: masqLinkLocal:"));
         assert!(error("resyncInterval: 60").starts_with("line 1: resyncInterval:"));
         assert!(error("- 10.0.0.0/8").starts_with("line 1:"));
@@ -202,6 +203,14 @@ mod tests {
         text.extend((0..10_000).map(|n| format!("- 10.{}.{}.0/24\n", n / 256, n % 256)));
         assert_eq!(parse_file(&text, PLAIN).unwrap().0.non_masquerade.len(), 10_001);
         assert!(error(&(text + "cidrLimit: 64")).contains("cidrLimit of 64"));
+    }
+
+    #[test]
+    fn an_address_in_a_network_stands_for_the_network() {
+        let text = "nonMasqueradeCIDRs: [192.168.1.5/24]\nmasqLinkLocal: true";
+        assert_eq!(exempt(text, PLAIN), "192.168.1.0/24");
+        let warning = "line 1: 192.168.1.5/24 has host bits set, and is read as 192.168.1.0/24";
+        assert_eq!(parse_file(text, PLAIN).unwrap().1, [warning]);
     }
 
     #[test]

@@ -5,6 +5,7 @@ mod conntrack;
 mod discover;
 mod ignored;
 pub(crate) mod kube_proxy;
+mod kubelet;
 mod limits;
 pub mod masquerade;
 mod modes;
@@ -17,7 +18,7 @@ pub use args::{DEFAULT_PIN_DIR, LogArgs, RunArgs, SourceArgs};
 pub use conntrack::Sysctls;
 pub use limits::{Limit, Limits};
 pub use modes::{
-    AttachMode, FastPathMode, LogFormat, MasqueradeMode, NatEngine, PodSocketLb,
+    AttachMode, FastPathMode, LogFormat, MasqueradeMode, NatEngine, PodSocketLb, Takeover,
     UnallocatedAddresses,
 };
 pub use nodeport::NodePortAddresses;

@@ -50,6 +50,18 @@ pub enum FastPathMode {
     Off,
 }
 
+/// When an agent that stands by takes the node.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Takeover {
+    #[default]
+    Auto,
+    Label,
+    /// For `sluice preflight`. The agent changes nothing outside its maps.
+    #[value(skip)]
+    Never,
+}
+
 /// What becomes of a packet for an address that is in a ServiceCIDR, and that no Service has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]

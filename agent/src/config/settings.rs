@@ -16,7 +16,8 @@ use super::{
     conntrack::Sysctls,
     discover, kube_proxy, masquerade,
     modes::{
-        AttachMode, FastPathMode, MasqueradeMode, NatEngine, PodSocketLb, UnallocatedAddresses,
+        AttachMode, FastPathMode, MasqueradeMode, NatEngine, PodSocketLb, Takeover,
+        UnallocatedAddresses,
     },
     nodeport::{NodePortAddresses, nodeport_addresses},
     parse::{Listen, joined},
@@ -37,7 +38,11 @@ pub struct Settings {
     pub source: ObjectSource,
     /// The KubeProxyConfiguration. It may not exist, if it is optional.
     pub config: Option<PathBuf>,
+    /// What that file sets in vain, or may not mean.
+    #[serde(skip)]
+    pub config_warnings: Vec<String>,
     pub cluster_cidrs: Vec<IpNet>,
+    pub takeover: Takeover,
 
     pub nodeport_addresses: NodePortAddresses,
     /// Empty admits any client.
@@ -141,7 +146,7 @@ impl Settings {
         Self::with_env(args, std::env::var("NODE_NAME").ok())
     }
 
-    fn with_env(mut args: RunArgs, node_name_env: Option<String>) -> Result<Self> {
+    pub fn with_env(mut args: RunArgs, node_name_env: Option<String>) -> Result<Self> {
         ensure!(
             args.cluster.cleanup != Some(true),
             "--cleanup is kube-proxy's; run `sluice cleanup`"
@@ -152,7 +157,8 @@ impl Settings {
         }
         let names = args.cluster.hostname_override.take().into_iter().chain(node_name_env);
         args.cluster.hostname_override = names.into_iter().find(|name| !name.trim().is_empty());
-        kube_proxy::merge(&mut args)?;
+        let config_warnings = kube_proxy::merge(&mut args)?;
+        config_warnings.iter().for_each(|warning| tracing::warn!("--config: {warning}"));
         discover::merge(&mut args)?;
 
         let RunArgs {
@@ -184,7 +190,9 @@ impl Settings {
             node_name: node_name(cluster.hostname_override)?,
             source: cluster.source.resolve(),
             config: cluster.config,
+            config_warnings,
             cluster_cidrs: joined(cluster.cluster_cidr),
+            takeover: cluster.takeover,
 
             nodeport_addresses: nodeport_addresses(joined(services.nodeport_addresses))?,
             nodeport_source_ranges: joined(services.nodeport_source_ranges),
@@ -241,6 +249,35 @@ impl Settings {
         })
     }
 
+    /// Whether the agent must start again to go from these settings to `new`.
+    pub fn needs_restart_for(&self, new: &Self) -> bool {
+        let Self {
+            config_warnings,
+            cluster_cidrs,
+            nodeport_addresses,
+            localhost_node_ports,
+            masquerade_all,
+            node_ips,
+            timeouts,
+            conntrack,
+            sync_period,
+            ..
+        } = self.clone();
+        *self
+            != Self {
+                config_warnings,
+                cluster_cidrs,
+                nodeport_addresses,
+                localhost_node_ports,
+                masquerade_all,
+                node_ips,
+                timeouts,
+                conntrack,
+                sync_period,
+                ..new.clone()
+            }
+    }
+
     /// The flags that change what the `--masquerade-config` file means.
     pub fn masquerade_flags(&self) -> masquerade::Flags {
         let ipv6 = matches!(self.masquerade, MasqueradeMode::Ipv6 | MasqueradeMode::All);
@@ -253,7 +290,7 @@ impl Settings {
     /// The settings that these flags give on a node named `node-1`.
     #[cfg(test)]
     pub fn from_flags(flags: &[&str]) -> Result<Self> {
-        Self::with_env(super::tests::args(flags)?, Some("node-1".into()))
+        Self::with_env(RunArgs::parse_from(flags)?, Some("node-1".into()))
     }
 }
 

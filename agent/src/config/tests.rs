@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, fs, time::Duration};
 
 use anyhow::Result;
-use clap::{Args, Command, FromArgMatches};
+use clap::{Args, Command};
 
 use super::*;
 
@@ -14,10 +14,6 @@ fn command() -> Command {
     RunArgs::augment_args(Command::new("run").no_binary_name(true))
 }
 
-pub fn args(flags: &[&str]) -> Result<RunArgs> {
-    Ok(RunArgs::from_arg_matches(&command().try_get_matches_from(flags)?)?)
-}
-
 fn flags(line: &str) -> Result<Settings> {
     Settings::from_flags(&line.split_whitespace().collect::<Vec<_>>())
 }
@@ -26,7 +22,7 @@ fn with_file(text: &str, line: &str) -> Result<Settings> {
     let file = tempfile::Builder::new().suffix("config.conf").tempfile()?;
     fs::write(&file, text)?;
     let settings = flags(&format!("--config={} {line}", file.path().display()))?;
-    Ok(Settings { config: None, ..settings })
+    Ok(Settings { config: None, config_warnings: Vec::new(), ..settings })
 }
 
 fn error(result: Result<Settings>) -> String {
@@ -80,7 +76,7 @@ fn gke_passes_only_flags() {
         ObjectSource::Api(ApiAccess { kubeconfig: Some("/k".into()), servers })
     );
     assert_eq!(settings.sync_period, Duration::from_secs(60));
-    assert_eq!(args(&line.split_whitespace().collect::<Vec<_>>()).unwrap().ignored.0.len(), 5);
+    assert_eq!(RunArgs::parse_from(line.split_whitespace()).unwrap().ignored.0.len(), 5);
     assert!(!settings.random_fully);
 }
 
@@ -186,4 +182,47 @@ fn the_manual_matches_help() {
         manual.lines().filter(|line| line.starts_with("| `--")).map(str::to_owned).collect();
     let differences: Vec<_> = rows.symmetric_difference(&documented).collect();
     assert!(differences.is_empty(), "rows in only one of --help and the manual: {differences:#?}");
+}
+
+fn warnings(text: &str, line: &str) -> Vec<String> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, text).unwrap();
+    flags(&format!("--config={} {line}", file.path().display())).unwrap().config_warnings
+}
+
+#[test]
+fn what_kubeadm_writes_gets_no_warning() {
+    assert_eq!(warnings(KUBEADM, ""), [""; 0]);
+}
+
+#[test]
+fn typos_and_idle_settings_are_named_with_their_lines() {
+    let text = "iptables:\n  masqueradAll: true\nconntrack: {mn: 0}\nipvs:\n  scheduler: lc\n  strictARP: false\n\
+        nftables: {masqueradeAll: true}\nlogging: {verbosity: 2}\nclustrCIDR: 10.0.0.0/8";
+    let expected = [
+        "line 2: ignoring the unknown key \"iptables.masqueradAll\"",
+        "line 3: ignoring the unknown key \"conntrack.mn\"",
+        "line 5: ipvs.scheduler has no effect on sluice",
+        "line 7: nftables.masqueradeAll has no effect; in this mode it is iptables.masqueradeAll",
+        "line 8: logging has no effect on sluice",
+        "line 9: ignoring the unknown key \"clustrCIDR\"",
+    ];
+    assert_eq!(warnings(text, ""), expected);
+}
+
+#[test]
+fn mode_nftables_warns_until_the_node_port_addresses_are_given() {
+    assert!(warnings("mode: nftables", "")[0].contains("set nodePortAddresses to [primary]"));
+    assert_eq!(warnings("mode: nftables\nnodePortAddresses: [primary]", ""), [""; 0]);
+    assert_eq!(warnings("mode: nftables", "--nodeport-addresses=0.0.0.0/0"), [""; 0]);
+}
+
+#[test]
+fn only_names_credentials_and_ports_take_a_restart() {
+    let needs_restart = |text| flags("").unwrap().needs_restart_for(&with_file(text, "").unwrap());
+    assert!(!needs_restart(
+        "clusterCIDR: 10.0.0.0/8\niptables: {masqueradeAll: true}\nconntrack: {udpTimeout: 5s}"
+    ));
+    assert!(needs_restart("metricsBindAddress: 0.0.0.0"));
+    assert!(needs_restart("clientConnection: {kubeconfig: /other}"));
 }

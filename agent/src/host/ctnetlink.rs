@@ -18,9 +18,14 @@ pub(super) const GET_ENTRY: u16 = (1 << 8) | 1;
 const DELETE_ENTRY: u16 = (1 << 8) | 2;
 pub(super) const ORIGINAL: u16 = 1;
 pub(super) const REPLY: u16 = 2;
+const STATUS: u16 = 3;
 const PROTOCOL_INFO: u16 = 4;
+const SOURCE_NAT: u16 = 6;
 const TIMEOUT: u16 = 7;
 const DESTINATION_NAT: u16 = 13;
+
+const ESTABLISHED: u8 = 3;
+const BE_LIBERAL: u8 = 0x08;
 
 /// The packets of one direction, as they reach conntrack. Either direction finds the entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +33,12 @@ pub struct Key {
     pub protocol: u8,
     pub from: SocketAddr,
     pub to: SocketAddr,
+}
+
+impl Key {
+    pub fn reversed(self) -> Self {
+        Self { from: self.to, to: self.from, ..self }
+    }
 }
 
 impl From<Tuple> for Key {
@@ -56,7 +67,6 @@ impl Entries {
 
     /// Whether there is such an entry, of a TCP connection that neither end has closed.
     pub fn is_established(&mut self, key: Key) -> io::Result<bool> {
-        const ESTABLISHED: u8 = 3;
         let mut is_established = false;
         let asked = self.netlink()?.get(GET_ENTRY, &body(key, &[]), |message| {
             is_established =
@@ -67,8 +77,30 @@ impl Entries {
 
     /// Adds an entry that sends the packets of `key` to `destination`.
     pub fn add(&mut self, key: Key, destination: SocketAddr, seconds: u32) -> io::Result<()> {
-        let reply = Key { from: key.to, to: key.from, ..key };
-        let details = [tuple(REPLY, reply), timeout(seconds), destination_nat(destination)];
+        let details =
+            [tuple(REPLY, key.reversed()), timeout(seconds), nat(DESTINATION_NAT, destination)];
+        self.netlink()?.change(NEW_ENTRY, NLM_F_CREATE | NLM_F_EXCL, &body(key, &details))
+    }
+
+    /// Adds the entry of an established TCP connection, whose requests `key` become `translated`.
+    pub fn add_established(&mut self, key: Key, translated: Key, seconds: u32) -> io::Result<()> {
+        /// `IPS_SEEN_REPLY`, `IPS_ASSURED` and `IPS_CONFIRMED`
+        const ANSWERED: u32 = 0b1110;
+        // Conntrack has seen none of its sequence numbers.
+        let flags_and_mask = [BE_LIBERAL; 2];
+        let tcp = [
+            attribute(1, &[ESTABLISHED]),
+            attribute(4, &flags_and_mask),
+            attribute(5, &flags_and_mask),
+        ];
+        let mut details = vec![
+            tuple(REPLY, key.reversed()),
+            timeout(seconds),
+            attribute(STATUS, &ANSWERED.to_be_bytes()),
+            nest(PROTOCOL_INFO, &[nest(1, &tcp)]),
+        ];
+        details.extend((translated.to != key.to).then(|| nat(DESTINATION_NAT, translated.to)));
+        details.extend((translated.from != key.from).then(|| nat(SOURCE_NAT, translated.from)));
         self.netlink()?.change(NEW_ENTRY, NLM_F_CREATE | NLM_F_EXCL, &body(key, &details))
     }
 
@@ -80,7 +112,6 @@ impl Entries {
     /// Stops conntrack from judging a TCP connection's packets by their sequence numbers, and sets the time that the
     /// entry has left. Returns whether there was such an entry.
     pub fn make_liberal(&mut self, key: Key, seconds: Option<u32>) -> io::Result<bool> {
-        const BE_LIBERAL: u8 = 0x08;
         /// With these two, conntrack would shorten the timeout and refuse a reset, by acknowledgements it has missed.
         const DATA_UNACKNOWLEDGED: u8 = 0x10;
         const MAX_ACK_SET: u8 = 0x20;
@@ -144,8 +175,8 @@ fn tuple(direction: u16, Key { protocol, from, to }: Key) -> Vec<u8> {
 }
 
 /// `CTA_NAT_V4_MINIP` or `CTA_NAT_V6_MINIP`, then `CTA_NAT_PROTO` with the lowest and highest port.
-fn destination_nat(to: SocketAddr) -> Vec<u8> {
+fn nat(kind: u16, to: SocketAddr) -> Vec<u8> {
     let port = to.port().to_be_bytes();
     let ports = nest(3, &[attribute(1, &port), attribute(2, &port)]);
-    nest(DESTINATION_NAT, &[address(1, 4, to.ip()), ports])
+    nest(kind, &[address(1, 4, to.ip()), ports])
 }

@@ -22,7 +22,6 @@ use crate::{
 #[derive(Clone)]
 pub struct Health {
     state: Arc<Mutex<State>>,
-    deadline: Duration,
     metrics: Metrics,
 }
 
@@ -37,6 +36,9 @@ pub enum Trouble {
 
 #[derive(Default)]
 struct State {
+    /// How long programming may fail before the node is unhealthy.
+    deadline: Duration,
+    configz: String,
     troubles: BTreeMap<&'static str, Trouble>,
     blockers: BTreeSet<String>,
     node_leaving: bool,
@@ -47,7 +49,21 @@ struct State {
 
 impl Health {
     pub fn new(settings: &Settings, metrics: Metrics) -> Self {
-        Self { state: Arc::default(), deadline: settings.sync_period * 2, metrics }
+        let health = Self { state: Arc::default(), metrics };
+        health.set_settings(settings);
+        health
+    }
+
+    pub fn set_settings(&self, settings: &Settings) {
+        let configz = serde_json::to_string(&BTreeMap::from([("sluice", settings)]));
+        let mut state = lock(&self.state);
+        state.configz =
+            configz.unwrap_or_else(|error| serde_json::json!(error.to_string()).to_string());
+        state.deadline = settings.sync_period * 2;
+    }
+
+    pub(super) fn configz(&self) -> String {
+        lock(&self.state).configz.clone()
     }
 
     /// Makes `/readyz` fail and list `name` as pending, until [`Self::unblock`].
@@ -108,7 +124,7 @@ impl Health {
     }
 
     fn is_live(&self, state: &State) -> bool {
-        state.failing_since.is_none_or(|since| since.elapsed() < self.deadline)
+        state.failing_since.is_none_or(|since| since.elapsed() < state.deadline)
     }
 
     pub(super) fn healthz(&self) -> Response<String> {

@@ -16,7 +16,10 @@ use tokio::{
     time::sleep,
 };
 
-use super::connections::{Connections, Handler};
+use super::{
+    connections::{Connections, Handler},
+    inherited,
+};
 use crate::{model::Problem, sync::lock, telemetry::report::Reporter};
 
 const RETRY: Duration = Duration::from_millis(100);
@@ -45,7 +48,9 @@ struct Port {
 
 impl Listener {
     pub(super) fn new(addr: SocketAddr, wildcard: Wildcard) -> Self {
-        Self { port: Port { addr, wildcard, socket: Arc::default() }, task: None }
+        let socket = Arc::default();
+        inherited::register(&socket);
+        Self { port: Port { addr, wildcard, socket }, task: None }
     }
 
     pub(super) fn bind(&self) -> io::Result<()> {
@@ -141,6 +146,9 @@ impl Port {
 }
 
 fn listen(addr: SocketAddr, only_v6: bool) -> io::Result<TcpListener> {
+    if let Some(socket) = inherited::claim(addr) {
+        return TcpListener::from_std(socket.into());
+    }
     let socket = Socket::new(Domain::for_address(addr), Type::STREAM.nonblocking(), None)?;
     socket.set_reuse_address(true)?;
     if addr.is_ipv6() {

@@ -3,6 +3,7 @@
 mod connections;
 mod health;
 mod health_check;
+pub mod inherited;
 mod listener;
 mod response;
 
@@ -48,8 +49,6 @@ pub fn serve(
     };
     let Some(addr) = addr else { return Ok(None) };
     let health = health.clone();
-    let configz = serde_json::to_string(&std::collections::BTreeMap::from([("sluice", settings)]));
-    let configz = configz.unwrap_or_else(|error| serde_json::json!(error.to_string()).to_string());
     let handler: Handler = Arc::new(move |request| match (port, request.uri.path()) {
         (Port::Healthz, "/healthz") => health.healthz(),
         (Port::Healthz | Port::Probe, "/livez") => health.livez(),
@@ -61,7 +60,7 @@ pub fn serve(
         }
         (Port::Metrics, "/healthz") => respond(true, TEXT, "ok".into()),
         (Port::Metrics, "/proxyMode") => respond(true, TEXT, "ebpf".into()),
-        (Port::Metrics, "/configz") => respond(true, JSON, configz.clone()),
+        (Port::Metrics, "/configz") => respond(true, JSON, health.configz()),
         _ => {
             let mut response = respond(true, TEXT, "404 page not found\n".into());
             *response.status_mut() = StatusCode::NOT_FOUND;

@@ -12,6 +12,8 @@ pub struct Node {
     pub external_ips: Vec<IpAddr>,
     pub pod_cidrs: Vec<IpNet>,
     pub zone: Option<Box<str>>,
+    /// It has `sluice.io/active=true`, which `--takeover=label` waits for.
+    pub is_labelled_active: bool,
     /// The Node is being deleted, or the cluster autoscaler is about to delete it.
     pub leaving: bool,
 }

@@ -26,6 +26,9 @@ const NEVER: [IpNet; 3] = [
 /// The one reason not to masquerade a family that nobody has chosen.
 pub const CLUSTER_UNKNOWN: &str = "neither --cluster-cidr nor a non-masquerade list says which of its addresses are in the cluster";
 
+const FILE_NEVER_VALID: &str =
+    "the file of --masquerade-config has never been valid, and there is no --cluster-cidr";
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ranges {
     /// The longest prefix that covers an address decides.
@@ -154,16 +157,14 @@ fn why_not(
         (MasqueradeMode::Auto, Family::V6) => settings.enable_ipv6,
         _ => true,
     };
-    if settings.masquerade_config.is_some() && !has_file {
-        return Some("the file of --masquerade-config has never been valid");
-    }
     let mut pod_ranges: Vec<_> = of_family(&settings.cluster_cidrs, family).collect();
     // Even an empty file says what is exempt. podCIDRs alone prove nothing, since an IPAM plugin may ignore them.
     if pod_ranges.is_empty()
         && of_family(listed, family).next().is_none()
         && !(has_file && asked_for)
     {
-        return Some(CLUSTER_UNKNOWN);
+        let is_file_bad = settings.masquerade_config.is_some() && !has_file;
+        return Some(if is_file_bad { FILE_NEVER_VALID } else { CLUSTER_UNKNOWN });
     }
     if pod_ranges.is_empty() {
         pod_ranges.extend(

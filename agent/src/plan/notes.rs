@@ -11,7 +11,7 @@ use sluice_ebpf::NoteText;
 
 use super::{engine::HandOffs, fast_path::FastPath};
 use crate::{
-    config::{Limits, NatEngine, ObjectSource, Settings},
+    config::{Limits, NatEngine, ObjectSource, Settings, Takeover},
     host::{Role, Topology},
     model::Family,
 };
@@ -50,6 +50,13 @@ pub struct Notes {
     pub unmasqueraded: BTreeMap<Family, String>,
     /// The file of `--masquerade-config`, if it has been bad ever since the agent started.
     pub unread_masquerade_file: Option<PathBuf>,
+    /// Nor had any earlier run read it, so the `ranges` map holds nothing of it.
+    #[serde(default)]
+    pub lacks_masquerade_file: bool,
+    #[serde(default)]
+    pub config_warnings: Vec<String>,
+    #[serde(default)]
+    pub takeover: Takeover,
     /// The topology's, each as its reason and its message.
     pub warnings: Vec<(String, String)>,
     /// What else the agent has reported and has not seen end, in the same form.
@@ -94,6 +101,9 @@ impl Notes {
             routes_by_pod_cidr: topology.routes_by_pod_cidr,
             unmasqueraded: unmasqueraded.iter().map(|(&f, &why)| (f, why.into())).collect(),
             unread_masquerade_file: None,
+            lacks_masquerade_file: false,
+            config_warnings: settings.config_warnings.clone(),
+            takeover: settings.takeover,
             problems: Vec::new(),
             is_standing_by: false,
             cgroup_root: settings
@@ -113,6 +123,7 @@ impl Notes {
             self.links.clear();
             self.routed_to_nodes.clear();
             self.problems.truncate(16);
+            self.config_warnings.truncate(16);
             fit(&self).unwrap_or_else(NoteText::zeroed)
         })
     }

@@ -3,14 +3,13 @@
 use std::{path::Path, time::Duration};
 
 use anyhow::Result;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
 use super::follow::Follower;
 use crate::{
     config::{
-        Settings, kube_proxy,
+        RunArgs, Settings,
         masquerade::{self, MasqueradeFile},
-        yaml::{self, CONFIG_MIB},
     },
     telemetry::report::Reporter,
 };
@@ -18,23 +17,40 @@ use crate::{
 /// How long a configuration file must stay unchanged before it is read.
 const CONFIG_SETTLE: Duration = Duration::from_millis(400);
 
-/// Resolves when the `--config` file changes to other valid content. The agent then exits, as
-/// kube-proxy does, and is restarted with the new settings.
-pub fn config_changed(path: &Path) -> impl Future<Output = ()> + use<> {
-    let mut follower = Follower::new(path, CONFIG_SETTLE);
-    let original = yaml::read(path, CONFIG_MIB).ok().flatten();
-    let name = path.display().to_string();
-    async move {
+/// Gives the settings anew after each valid change of `--config`. The channel never closes.
+pub fn follow_config(
+    args: RunArgs,
+    settings: &Settings,
+    reporter: Reporter,
+    check: fn(&Settings) -> Result<()>,
+) -> mpsc::Receiver<Settings> {
+    let (sender, receiver) = mpsc::channel(1);
+    let follower = settings.config.as_ref().map(|path| Follower::new(path, CONFIG_SETTLE));
+    let read = move |path: &Path| {
+        // An optional file goes when kube-proxy's ConfigMap is deleted, which is no wish for other settings.
+        path.exists().then(|| Settings::resolve(args.clone())).transpose()
+    };
+    tokio::spawn(async move {
+        let Some(mut follower) = follower else { return sender.closed().await };
         loop {
-            match follower.next(kube_proxy::read_valid).await {
-                Ok(text) if original.as_ref() != Some(&text) => return,
-                Ok(_) => {}
-                Err(error) => {
-                    tracing::error!("--config {name}: {error:#}; keeping the old settings")
+            let read = follower.next(read.clone()).await;
+            let problem = match read.and_then(|new| new.iter().try_for_each(check).map(|()| new)) {
+                Ok(Some(new)) => sender.send(new).await.ok().and(None),
+                Ok(None) => {
+                    tracing::warn!(
+                        "the file of --config is gone; keeping its settings until the agent restarts"
+                    );
+                    None
                 }
-            }
+                Err(error) => Some(format!(
+                    "{error:#}; correct the file, and until then the old settings stay"
+                )),
+            };
+            let problem = problem.map(|message| reporter.node_problem("InvalidConfig", message));
+            reporter.set_standing("--config", problem);
         }
-    }
+    });
+    receiver
 }
 
 /// Follows the last good file. A missing one means ip-masq-agent's defaults.
@@ -78,29 +94,4 @@ pub fn follow_masquerade_file(
         }
     });
     receiver
-}
-
-#[cfg(test)]
-mod tests {
-    use std::fs;
-
-    use tokio::time::timeout;
-
-    use super::*;
-
-    const KUBEADM: &str = include_str!("../config/testdata/kubeadm.yaml");
-    const EKS: &str = include_str!("../config/testdata/eks.yaml");
-
-    #[tokio::test]
-    async fn only_a_valid_change_counts() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        fs::write(&file, KUBEADM).unwrap();
-        let mut change = std::pin::pin!(config_changed(file.path()));
-        for no_change in [KUBEADM, "clusterCIDR: nonsense"] {
-            fs::write(&file, no_change).unwrap();
-            assert!(timeout(CONFIG_SETTLE * 2, &mut change).await.is_err());
-        }
-        fs::write(&file, EKS).unwrap();
-        timeout(Duration::from_secs(20), change).await.unwrap();
-    }
 }

@@ -284,6 +284,7 @@ impl Fields<'_> {
             external_ips,
             pod_cidrs: self.each("spec.podCIDRs", pod_cidrs, parse::cidr),
             zone: Some(&**metadata.labels.zone).filter(|zone| !zone.is_empty()).map(Box::from),
+            is_labelled_active: &**metadata.labels.active == "true",
             leaving: metadata.deletion_timestamp.is_some()
                 || spec.taints.iter().any(|taint| &**taint.key == "ToBeDeletedByClusterAutoscaler"),
         })

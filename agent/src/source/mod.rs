@@ -26,11 +26,11 @@ use self::{
     watch::Watcher,
 };
 pub use self::{
-    config_files::{config_changed, follow_masquerade_file},
+    config_files::{follow_config, follow_masquerade_file},
     watch::Freshness,
 };
 use crate::{
-    config::{ObjectSource, Settings},
+    config::{ObjectSource, Settings, Takeover},
     model::{Kind, Name, Object, Problem, Update},
     telemetry::metrics::Metrics,
     telemetry::report::Reporter,
@@ -54,7 +54,7 @@ pub fn spawn(
         node_names: false,
     };
     let (updates, receiver) = mpsc::channel(QUEUE);
-    let problems = reporter.take_events();
+    let problems = reporter.take_events().filter(|_| settings.takeover != Takeover::Never);
     let sink = Sink { updates, reporter };
     match &settings.source {
         ObjectSource::Files(path) => files::spawn(path, scope, sink, metrics)?,
@@ -71,6 +71,14 @@ pub fn spawn(
         }
     }
     Ok(receiver)
+}
+
+/// Fails if [`spawn`] would, for want of credentials.
+pub fn check(settings: &Settings) -> Result<()> {
+    match &settings.source {
+        ObjectSource::Files(_) => Ok(()),
+        ObjectSource::Api(access) => Api::new(access, Metrics::new()).map(drop),
+    }
 }
 
 /// The objects of every kind, from one list of each.

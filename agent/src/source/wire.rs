@@ -92,6 +92,8 @@ wire! {
         service_name: Text<'a>,
         #[serde(rename = "topology.kubernetes.io/zone")]
         zone: Text<'a>,
+        #[serde(rename = "sluice.io/active")]
+        active: Text<'a>,
         #[serde(rename = "istio.io/dataplane-mode")]
         istio_mode: Text<'a>,
     }

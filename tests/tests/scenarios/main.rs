@@ -36,6 +36,7 @@ mod pressure;
 mod release;
 mod services;
 mod sockets;
+mod takeover;
 mod top;
 mod tunnels;
 
@@ -74,6 +75,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         packet_path::all(),
         pod_network::all(),
         pressure::all(),
+        takeover::all(),
         top::all(),
         tunnels::all(),
         pod_sockets::all(),

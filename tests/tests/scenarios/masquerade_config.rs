@@ -13,6 +13,7 @@ pub fn all() -> Vec<Scenario> {
     let all = [
         scenario(the_file_is_followed_and_a_bad_one_changes_nothing).needs(Need::ApiServer),
         scenario(a_bad_file_at_a_restart_changes_nothing),
+        scenario(a_fresh_node_with_a_bad_file_masquerades_and_is_not_ready),
         scenario(ten_thousand_cidrs_are_exempt),
         scenario(flags_choose_families_and_destinations),
         scenario(flags_choose_the_source_address_and_ports),
@@ -92,6 +93,31 @@ fn a_bad_file_at_a_restart_changes_nothing(c: &Cluster) {
     let config = format!("--masquerade-config={}", file.display());
     node.agent.set_flags([&config, "--masquerade=off"]).start();
     c.probe(&client, gateway).seen_as(&client).reaches(&[&c.gateway]);
+}
+
+fn a_fresh_node_with_a_bad_file_masquerades_and_is_not_ready(c: &Cluster) {
+    let ([node], client, file) = (c.nodes(), routed_pod(c), c.directory().join("ip-masq-agent"));
+    fs::write(&file, "nonMasqueradeCIDRs: [").unwrap();
+    node.agent.set_flags([format!("--masquerade-config={}", file.display())]);
+    // A restart does not take the first run's stopgap for the file's content.
+    for _ in 0..2 {
+        node.agent.launch();
+        eventually("only the file keeps the agent from being ready", || {
+            let answer = node.agent.health("/readyz")?;
+            ensure!(
+                answer.status == 503 && answer.body.contains("--masquerade-config"),
+                answer.body
+            );
+            ensure!(!answer.body.contains("dataplane"), answer.body);
+            Ok(())
+        });
+        outside_sees(c, &client, Family::V4, node.addresses);
+        node.agent.stop();
+    }
+    node.agent.launch();
+    fs::write(&file, format!("nonMasqueradeCIDRs: [{}/24]", c.outside.addresses.v4)).unwrap();
+    node.agent.wait_until_ready();
+    outside_sees(c, &client, Family::V4, client.addresses);
 }
 
 fn ten_thousand_cidrs_are_exempt(c: &Cluster) {

@@ -23,7 +23,6 @@ pub fn all() -> Vec<Scenario> {
     }
     vec![
         scenario(a_live_node_moves_to_sluice_and_back)
-            .on(&[Network::Routed, Network::Vxlan])
             .setup(on_kube_proxy)
             .needs(Need::ApiServer)
             .differs("it runs both proxies itself"),
@@ -70,6 +69,28 @@ impl NewConnections {
     }
 }
 
+/// Asks on each connection in turn until it is finished. None may fail.
+struct Busy(Arc<AtomicBool>, JoinHandle<Vec<Connection>>);
+
+impl Busy {
+    fn start(mut connections: Vec<Connection>) -> Self {
+        let done = Arc::new(AtomicBool::new(false));
+        let is_done = done.clone();
+        let ask = move || {
+            for _ in (0..100_000).take_while(|_| !is_done.load(Ordering::Relaxed)) {
+                all_answer(&mut connections);
+            }
+            connections
+        };
+        Self(done, thread::spawn(ask))
+    }
+
+    fn finish(self) -> Vec<Connection> {
+        self.0.store(true, Ordering::Relaxed);
+        self.1.join().expect("a busy connection was cut")
+    }
+}
+
 pub fn hold(paths: &[(&Host, Target)]) -> Vec<Connection> {
     let each = |(client, target): &(&Host, Target)| {
         Vec::from_iter(target.clone().tcp().into_iter().map(|dial| client.connect(dial)))
@@ -86,14 +107,6 @@ pub fn all_answer(connections: &mut [Connection]) {
     }
 }
 
-#[track_caller]
-fn all_are_cut(connections: &mut [Connection]) {
-    for connection in connections {
-        connection.set_timeout(Duration::from_millis(250)).unwrap();
-        assert!(connection.ask().is_err(), "{} still answers", connection.dial);
-    }
-}
-
 /// Runs the manual's code block that starts with this comment.
 #[track_caller]
 fn follow_the_manual(node: &Node, comment: &str) {
@@ -107,7 +120,7 @@ fn follow_the_manual(node: &Node, comment: &str) {
 }
 
 #[track_caller]
-fn wait_until_ready(node: &Node, sluice: &Process, port: u16) {
+pub fn wait_until_ready(node: &Node, sluice: &Process, port: u16) {
     eventually_within(PATIENCE * 3, format_args!("sluice is ready on port {port}"), || {
         let answer = node.get((Ipv4Addr::LOCALHOST, port), "/readyz");
         ensure!(answer.is_ok_and(|answer| answer.status == 200), sluice.log());
@@ -207,12 +220,11 @@ fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {
     assert!(!rules.contains("KUBE-SVC") && !rules.contains("kube-proxy"), "{rules}");
     all_answer(&mut old);
     new_connections.finish();
-    follow_the_manual(node, "Once the old connections have ended");
 
     // Go back to kube-proxy.
-    let mut translated =
-        hold(&[(&*client, c.outside.echo()), (&c.outside, to_far.node_port(node))]);
-    let mut untouched = hold(&[(&*client, far.echo()), (&**node, to_far.cluster_ip())]);
+    let every_path =
+        [&all_paths[..], &[(&*client, far.echo()), (&*near, local.cluster_ip())]].concat();
+    let (mut idle, busy) = (hold(&every_path), Busy::start(hold(&every_path)));
     let new_connections = NewConnections::start(&paths[..2]);
     sluice.stop();
     node.agent.start();
@@ -223,9 +235,12 @@ fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {
         Ok(())
     });
     new_connections.finish();
-    node.agent.cli(&["cleanup"]);
-    all_answer(&mut untouched);
-    all_are_cut(&mut translated);
+    follow_the_manual(node, "Once the old connections have ended");
+    let said = node.agent.cli(&["cleanup"]);
+    assert!(said.contains("TCP connections into conntrack") && !said.contains("cut"), "{said}");
+    all_answer(&mut idle);
+    all_answer(&mut busy.finish());
+    all_answer(&mut old);
     for (client, target) in all_paths {
         c.probe(client, target.tcp()).at_once().answers();
     }

@@ -9,6 +9,7 @@ mod host;
 mod host_route;
 mod icmp;
 mod ingress;
+mod pause;
 mod reply;
 mod run;
 mod switch;

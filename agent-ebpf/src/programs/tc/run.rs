@@ -8,7 +8,7 @@ use sluice_ebpf::{
 
 use super::{
     action::{self, Action},
-    egress, engine, fragment, gateway, icmp, ingress, reply,
+    egress, engine, fragment, gateway, icmp, ingress, pause, reply,
 };
 use crate::{
     fast_path, flows,
@@ -28,11 +28,19 @@ pub fn run(skb: Skb, hook: Hook, framing: Framing) -> Verdict {
     if can_be_redirected && fast_path::was_redirected(skb) {
         return Verdict::NEXT;
     }
-    let Some(config) =
-        maps::settings().filter(|config| !unlikely(!config.options.contains(Options::ACTIVE)))
-    else {
-        return Verdict::NEXT;
-    };
+    let Some(config) = maps::settings() else { return Verdict::NEXT };
+    if unlikely(!config.options.contains(Options::ACTIVE)) {
+        let held = config.options.contains(Options::PAUSED).then(
+            #[inline(always)]
+            || {
+                scratch::with_packet(
+                    #[inline(always)]
+                    |packet| pause::handle(skb, packet, hook, framing),
+                )
+            },
+        );
+        return held.flatten().unwrap_or(Verdict::NEXT);
+    }
     let verdict = scratch::with_packet(
         #[inline(always)]
         |packet| handle(skb, packet, config, hook, framing),

@@ -1,6 +1,7 @@
 //! `sluice doctor`: what is wrong with this node, and how to fix it.
 
 mod addresses;
+mod egress;
 pub mod finding;
 mod firewall;
 mod ipsec;
@@ -8,6 +9,7 @@ mod links;
 mod node;
 mod routes;
 mod services;
+mod takeover;
 mod traffic;
 
 use std::{
@@ -44,31 +46,35 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let mut findings = examine(args)?;
+    report(&args.common, &args.cluster, args.strict)
+}
+
+pub fn report(common: &Common, cluster: &ClusterArgs, is_strict: bool) -> Result<ExitCode> {
+    let mut findings = examine(common, cluster)?;
     if findings.iter().any(|finding| finding.awaited.is_some()) {
         std::thread::sleep(SETTLE);
-        let earlier = std::mem::replace(&mut findings, examine(args)?);
+        let earlier = std::mem::replace(&mut findings, examine(common, cluster)?);
         findings
             .retain(|finding| finding.awaited.is_none() || earlier.binary_search(finding).is_ok());
     }
     let out = &mut io::stdout();
-    let written = match args.common.json {
+    let written = match common.json {
         true => findings.iter().try_for_each(|finding| write_json(out, finding)),
         false => write(out, &findings),
     };
     unless_unread(written.map_err(Into::into))?;
-    Ok(Tally::of(findings.iter()).exit_code(args.strict))
+    Ok(Tally::of(findings.iter()).exit_code(is_strict))
 }
 
 /// Sorted, so faults come first.
-fn examine(args: &Args) -> Result<Vec<Finding>> {
-    let view = View::take(&args.common, &args.cluster)?;
+fn examine(common: &Common, cluster: &ClusterArgs) -> Result<Vec<Finding>> {
+    let mut view = View::take(common, cluster)?;
     let mut findings = [node::check_settings(&view)?, services::check_objects(&view)?].concat();
     if view.is_standing_by()? {
-        let state = "standing by: kube-proxy serves this node, and sluice takes over when it stops";
-        findings.push(Finding::from_message(Severity::Note, "StandingBy", state));
+        findings.extend(takeover::check(&mut view)?);
     } else {
         findings.extend(node::check_dataplane(&view)?);
+        findings.extend(takeover::kube_proxy_is_back());
         findings.extend(addresses::check(&view)?);
         findings.extend(services::check_local_policies(&view)?);
         findings.extend(routes::check(&view)?);
@@ -77,7 +83,7 @@ fn examine(args: &Args) -> Result<Vec<Finding>> {
         findings.extend(ipsec::check(&view));
     }
     if let Err(error) = &view.objects
-        && !args.cluster.offline
+        && !cluster.offline
     {
         findings.push(Finding::new(
             Severity::Warning,

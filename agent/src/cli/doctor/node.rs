@@ -23,14 +23,12 @@ const NEARLY_FULL_PERCENT: u64 = 90;
 /// What matters only while sluice serves the node.
 pub(super) fn check_dataplane(view: &View) -> Result<Vec<Finding>> {
     let topology = topology(view)?;
-    let findings = [
-        hooks(view, &topology),
-        flow_pressure(view)?,
-        hand_off(view),
-        fast_path(view),
-        super::links::check(view, &topology)?,
-    ];
-    Ok(findings.concat())
+    Ok([hooks(view, &topology), flow_pressure(view)?, check_fit(view)?].concat())
+}
+
+/// Whether the settings suit the kernel and the other software on the node.
+pub(super) fn check_fit(view: &View) -> Result<Vec<Finding>> {
+    Ok([hand_off(view), fast_path(view), super::links::check(view, &topology(view)?)?].concat())
 }
 
 pub(super) fn check_settings(view: &View) -> Result<Vec<Finding>> {
@@ -49,8 +47,9 @@ pub(super) fn check_settings(view: &View) -> Result<Vec<Finding>> {
     let problems = view.notes.problems.iter();
     findings.extend(problems.map(|(reason, message)| {
         // Without these, traffic still flows.
-        let is_minor = ["PortUnavailable", "TrafficNotMeasured", "NodeNotDirectlyConnected"]
-            .contains(&&**reason);
+        let is_minor =
+            ["PortUnavailable", "TrafficNotMeasured", "NodeNotDirectlyConnected", "InvalidConfig"]
+                .contains(&&**reason);
         Finding::from_message(if is_minor { Warning } else { Fault }, reason, message)
     }));
     // Without the Nodes, the agent's last topology knows more than a new one.

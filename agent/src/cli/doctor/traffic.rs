@@ -88,14 +88,9 @@ fn samples(view: &View, family: Family) -> io::Result<Vec<Sample>> {
 
     let at = |addr| Endpoint::from_socket_addr(SocketAddr::new(addr, SOME_PORT), Proto::TCP);
     let pods = spread(&local, MOST_PODS).chain(spread(&remote, MOST_PODS));
-    // Addresses that are reserved for documentation follow the default route.
-    let elsewhere: IpAddr = match family {
-        Family::V4 => Ipv4Addr::new(203, 0, 113, 254).into(),
-        Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 0xfe).into(),
-    };
     let destinations = (spread(&backends, MOST_BACKENDS).map(|backend| (backend, Aim::Backend)))
         .chain(pods.map(|pod| (at(pod), Aim::Pod)))
-        .chain([(at(elsewhere), Aim::OffCluster)]);
+        .chain([(at(elsewhere(family)), Aim::OffCluster)]);
     let mut samples = Vec::new();
     for (to, aim) in destinations {
         let address = to.addr.ip();
@@ -110,6 +105,23 @@ fn samples(view: &View, family: Family) -> io::Result<Vec<Sample>> {
         samples.extend(clients.map(|from| Sample { from, to, aim }));
     }
     Ok(samples)
+}
+
+/// An address outside the cluster. Those that are reserved for documentation follow the default route.
+pub(super) fn elsewhere(family: Family) -> IpAddr {
+    match family {
+        Family::V4 => Ipv4Addr::new(203, 0, 113, 254).into(),
+        Family::V6 => Ipv6Addr::new(0x2001, 0xdb8, 0xffff, 0, 0, 0, 0, 0xfe).into(),
+    }
+}
+
+pub(super) fn is_routed(address: IpAddr) -> bool {
+    !address.is_multicast()
+        && !address.is_unspecified()
+        && match address {
+            IpAddr::V4(v4) => !v4.is_link_local(),
+            IpAddr::V6(v6) => !v6.is_unicast_link_local(),
+        }
 }
 
 /// At most so many, from all over the list.

@@ -15,6 +15,8 @@ pub struct Mapping<T> {
     fields: T,
     /// The entries that `T` has no field for.
     pub others: Vec<Entry>,
+    /// It has an entry that `T` has a field for.
+    pub has_known_key: bool,
 }
 
 pub struct Entry {
@@ -58,7 +60,8 @@ impl<'de, T: Deserialize<'de> + Default> Visitor<'de> for MappingVisitor<T> {
 
     fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
         let mut keys = AnyCase { map, fields: &[], seen: Vec::new(), others: Vec::new() };
-        Ok(Mapping { fields: T::deserialize(&mut keys)?, others: keys.others })
+        let fields = T::deserialize(&mut keys)?;
+        Ok(Mapping { fields, others: keys.others, has_known_key: !keys.seen.is_empty() })
     }
 }
 

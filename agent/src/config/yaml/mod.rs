@@ -6,4 +6,4 @@ mod mapping;
 
 pub use fields::{List, Scalar};
 pub use file::{CONFIG_MIB, parse, read};
-pub use mapping::Mapping;
+pub use mapping::{Entry, Mapping};

@@ -306,8 +306,12 @@ fn without_cluster_cidr(w: &World) -> Flow {
 fn with_a_bad_masquerade_file(w: &World) -> Flow {
     let file = w.c.directory().join("masquerade.yaml");
     std::fs::write(&file, "nonMasqueradeCIDRs: [nonsense]").unwrap();
-    w.node.agent.set_flags([format!("--masquerade-config={}", file.display())]);
-    start_afresh(w)
+    w.node.agent.stop();
+    w.node.agent.cli(&["cleanup"]);
+    let flag = format!("--masquerade-config={}", file.display());
+    w.node.agent.omit_flag("--cluster-cidr").set_flags([flag]).launch();
+    w.carries(&w.to_service());
+    w.out_of_cluster()
 }
 
 fn stale_backend(w: &World) -> Flow {

@@ -13,7 +13,7 @@ use super::super::{
         Finding,
         Severity::{Fault, Warning},
     },
-    traffic::spread,
+    traffic::{is_routed, spread},
 };
 use crate::{
     cli::view::View,
@@ -143,13 +143,4 @@ pub fn check(view: &View) -> Vec<Finding> {
         Finding::new(severity, "ForeignMasquerade", problem, fix).quoting(cause.rule)
     };
     culprits.into_iter().map(finding).collect()
-}
-
-fn is_routed(address: IpAddr) -> bool {
-    !address.is_multicast()
-        && !address.is_unspecified()
-        && match address {
-            IpAddr::V4(v4) => !v4.is_link_local(),
-            IpAddr::V6(v6) => !v6.is_unicast_link_local(),
-        }
 }

@@ -1,12 +1,14 @@
 //! `sluice cleanup`: removes all that sluice made and nothing else. It needs no API server.
 
+mod hand_back;
+
 use std::{fs, path::PathBuf};
 
 use anyhow::{Context, Result};
 
 use crate::{
     config::DEFAULT_PIN_DIR,
-    dataplane::{PinDir, hooks, pins},
+    dataplane::{Maps, PinDir, hooks, pins},
     host,
 };
 
@@ -20,6 +22,22 @@ pub struct CleanupArgs {
     cni_config_dir: Option<PathBuf>,
 }
 
+/// No failure here may stop the cleanup.
+fn keep_connections(pins: &PinDir) {
+    if pins.filled_layouts().is_ok_and(|layouts| layouts.is_empty()) {
+        return;
+    }
+    match Maps::open(pins).and_then(|maps| hand_back::run(&maps)) {
+        Ok(hand_back::Outcome { kept, cut, cause }) => {
+            if kept > 0 {
+                println!("wrote {kept} TCP connections into conntrack");
+            }
+            cause.iter().for_each(|cause| println!("{cut} TCP connections are cut: {cause}"));
+        }
+        Err(error) => println!("translated connections are cut: {error:#}"),
+    }
+}
+
 pub fn run(args: &CleanupArgs) -> Result<()> {
     let pins = PinDir::new(&args.pin_dir);
     let exists = pins.path().try_exists().with_context(|| {
@@ -29,6 +47,7 @@ pub fn run(args: &CleanupArgs) -> Result<()> {
         let _lock = pins.try_lock()?.with_context(|| {
             format!("an agent is using {}; stop it first", args.pin_dir.display())
         })?;
+        keep_connections(&pins);
         hooks::detach_all(&pins)?;
         pins::remove(&pins.programs())?;
         for version in pins.layouts()? {

@@ -1,0 +1,87 @@
+//! Writing the open TCP connections into conntrack, so that they outlive the programs.
+
+use std::io;
+
+use anyhow::Result;
+use sluice_ebpf::{Config, Flow, FlowFlags, Life, Options, Proto, Tick, Timeouts};
+
+use crate::{
+    dataplane::{Maps, flows},
+    host::{
+        ctnetlink::{Entries, Key},
+        netfilter,
+    },
+};
+
+#[derive(Default)]
+pub struct Outcome {
+    pub kept: u64,
+    pub cut: u64,
+    /// Why the first was cut.
+    pub cause: Option<String>,
+}
+
+/// It switches the programs off. If it is killed meanwhile, the connections stall until it is run again.
+pub fn run(maps: &Maps) -> Result<Outcome> {
+    let (mut outcome, mut entries) = (Outcome::default(), Entries::default());
+    let has_nat =
+        |rules: netfilter::Rules| rules.ip.iter().any(|rule| rule.base.is_some_and(|it| it.is_nat));
+    let can_translate = Entries::exist() && netfilter::read().map_or(true, has_nat);
+    let (config, now) = (maps.config.single()?, flows::now()?);
+    let off = config.options - Options::ACTIVE - Options::PAUSED;
+    maps.config.put(&0, &Config { options: off | Options::PAUSED, ..config })?;
+    let scanned = maps.flows.scan(|_, flow| {
+        let flow = &flow;
+        let Some(seconds) = seconds_left(flow, now, &config.timeouts) else { return true };
+        let written = match can_translate {
+            true => write(&mut entries, flow, seconds),
+            false => Err(io::Error::other(
+                "netfilter has no nat rule; kube-proxy was to be started first",
+            )),
+        };
+        match written {
+            _ if Key::from(flow.original()) == translated(flow) => {}
+            Ok(()) => outcome.kept += 1,
+            Err(error) => {
+                outcome.cut += 1;
+                outcome.cause.get_or_insert_with(|| error.to_string());
+            }
+        }
+        true
+    });
+    maps.config.put(&0, &Config { options: off, ..config })?;
+    scanned?;
+    Ok(outcome)
+}
+
+/// `None` for all but an open TCP connection.
+fn seconds_left(flow: &Flow, now: Tick, timeouts: &Timeouts) -> Option<u32> {
+    let is_open = flow.proto == Proto::TCP && flow.status.life() == Life::LIVE && !flow.is_closed();
+    let left = flow.timeout(timeouts).duration().checked_sub(flow.idle(now).duration())?;
+    is_open.then(|| left.as_secs() as u32 + 1)
+}
+
+/// A request as it leaves the node.
+fn translated(flow: &Flow) -> Key {
+    let has_snat = flow.status.snat().is_set();
+    Key::from(if has_snat { flow.translated(flow.status.snat_port()) } else { flow.routed() })
+}
+
+fn write(entries: &mut Entries, flow: &Flow, seconds: u32) -> io::Result<()> {
+    let (original, routed, translated) =
+        (flow.original().into(), Key::from(flow.routed()), translated(flow));
+    let is_known_whole = original == translated
+        || (flow.flags.contains(FlowFlags::HANDED_OFF) && routed == translated);
+    if is_known_whole && entries.is_established(original)? {
+        return Ok(());
+    }
+    // Conntrack knows the connection by the addresses that netfilter saw, which are in the new entry's way.
+    let mut write = || {
+        for key in [routed.reversed(), original, translated.reversed()] {
+            entries.delete(key)?;
+        }
+        entries.add_established(original, translated, seconds)
+    };
+    // The host's own segments reach conntrack before any hook, and can bring an entry back.
+    write().or_else(|_| write())
+}

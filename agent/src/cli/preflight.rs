@@ -1,0 +1,82 @@
+//! `sluice preflight`: what would change if sluice took this node over.
+//!
+//! The answer comes from the maps of an agent that stands by. If the node has none, the command runs its own.
+
+use std::{
+    path::{Path, PathBuf},
+    process::ExitCode,
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use nix::{
+    mount::{MsFlags, mount},
+    sched::{CloneFlags, unshare},
+};
+
+use super::{common::Common, doctor, objects::ClusterArgs, state::State};
+use crate::{agent, config::RunArgs, dataplane::PinDir};
+
+/// The verifier and the lists of a large cluster take their time.
+const PATIENCE: Duration = Duration::from_secs(120);
+const BPFFS: &str = "/sys/fs/bpf";
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// Exit with 1 for warnings too
+    #[arg(long)]
+    strict: bool,
+    /// Print one JSON object on each line
+    #[arg(long)]
+    json: bool,
+    /// Check with the settings of the agent that stands by here; the default if no flag of run is given
+    #[arg(long)]
+    of_agent: bool,
+    #[command(flatten)]
+    run: RunArgs,
+}
+
+pub fn run(Args { strict, json, of_agent, run }: Args) -> Result<ExitCode> {
+    let mut common = Common { pin_dir: run.pin_dir().into(), json };
+    ensure!(
+        !PinDir::new(&common.pin_dir).filled().exists(),
+        "sluice serves this node already; use `sluice doctor`"
+    );
+    let has_agent = || State::open(&common).is_ok_and(|it| it.agent_is_running().unwrap_or(false));
+    if !(of_agent || (run.is_bare() && has_agent())) {
+        common.pin_dir = rehearse(run)?;
+    }
+    doctor::report(&common, &ClusterArgs::default(), strict)
+}
+
+/// Starts an agent in this process, and returns its pin directory once it has filled its maps.
+fn rehearse(run: RunArgs) -> Result<PathBuf> {
+    mount_private_bpffs()
+        .context("cannot mount a bpffs of its own; run sluice as root or privileged")?;
+    let common = Common { pin_dir: Path::new(BPFFS).join("preflight"), json: false };
+    let (pin_dir, deadline) = (common.pin_dir.clone(), Instant::now() + PATIENCE);
+    let agent = thread::spawn(move || agent::rehearse(run, &pin_dir));
+    while State::open(&common).and_then(|state| state.notes()).is_err() {
+        if agent.is_finished() {
+            let ended = agent.join().ok().context("the agent has panicked")?;
+            ended.context("the agent could not start on this node")?;
+            bail!("the agent has stopped");
+        }
+        ensure!(
+            Instant::now() < deadline,
+            "the agent has not listed the cluster within {PATIENCE:?}; check --kubeconfig or --api-server"
+        );
+        thread::sleep(Duration::from_millis(50));
+    }
+    Ok(common.pin_dir)
+}
+
+/// Whatever is pinned there goes with this process, however it ends.
+fn mount_private_bpffs() -> nix::Result<()> {
+    const NONE: Option<&str> = None;
+    unshare(CloneFlags::CLONE_NEWNS)?;
+    mount(NONE, "/", NONE, MsFlags::MS_REC | MsFlags::MS_SLAVE, NONE)?;
+    mount(Some("bpffs"), BPFFS, Some("bpf"), MsFlags::empty(), Some("mode=700"))
+}
