@@ -185,10 +185,15 @@ impl Agent {
     pub fn launch(&self) {
         assert!(!self.is_running(), "the agent of {} runs already", self.host.name);
         if self.proxy() != Proxy::Sluice {
-            self.host.nft(&self.masquerade_rules);
+            self.load_masquerade_rules();
         }
         let process = self.host.spawn(self.command());
         self.state().runs.push(process);
+    }
+
+    /// Does ip-masq-agent's job.
+    pub fn load_masquerade_rules(&self) {
+        self.host.nft(&self.masquerade_rules);
     }
 
     #[track_caller]

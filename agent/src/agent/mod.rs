@@ -182,6 +182,7 @@ async fn serve(args: RunArgs, settings: Settings) -> Result<()> {
                     current = new.into();
                     health.set_settings(&current);
                     reconciler.settings_changed(&current);
+                    preflight = Some(preflight::report(&shared));
                 }
             }
             () = sleep_until(next_pass.into()) => {}

@@ -1,11 +1,9 @@
 //! An agent that stands by reports what `sluice preflight` finds.
 
-use std::{env, process::Command};
-
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::shared::Shared;
+use super::{process, shared::Shared};
 use crate::config::Takeover;
 
 #[derive(Deserialize)]
@@ -23,7 +21,7 @@ pub fn report(shared: &Shared) -> impl Future<Output = ()> + use<> {
         if settings.takeover == Takeover::Never {
             return Ok(());
         }
-        let mut command = Command::new(env::current_exe()?);
+        let mut command = process::this_program();
         command.args(["preflight", "--json", "--of-agent", "--pin-dir"]).arg(&settings.pin_dir);
         let output = command.output()?;
         ensure!(output.stderr.is_empty(), "{}", String::from_utf8_lossy(&output.stderr).trim());

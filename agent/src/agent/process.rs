@@ -2,7 +2,10 @@
 
 use std::{convert::Infallible, env, io, os::unix::process::CommandExt, process::Command};
 
-use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit};
+use nix::sys::{
+    prctl,
+    resource::{Resource::RLIMIT_NOFILE, getrlimit, setrlimit},
+};
 
 use crate::http::inherited;
 
@@ -13,14 +16,23 @@ pub fn allow_many_files() {
 
 /// Call it before any other thread starts.
 pub fn prepare() {
+    // After a restart in place it would be "exe".
+    let _ = prctl::set_name(c"sluice");
     inherited::adopt();
     #[cfg(target_env = "gnu")]
     return_freed_memory();
 }
 
+/// The running program, even if an upgrade has replaced its file.
+pub fn this_program() -> Command {
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0(env::args_os().next().unwrap_or_default());
+    command
+}
+
 /// Starts the agent again with the same process id, and with its ports open throughout.
 pub fn restart_in_place() -> io::Result<Infallible> {
-    let mut command = Command::new(env::current_exe()?);
+    let mut command = this_program();
     let _listeners = inherited::pass_to(command.args(env::args_os().skip(1)))?;
     Err(command.exec())
 }

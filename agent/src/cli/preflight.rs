@@ -41,7 +41,7 @@ pub struct Args {
 pub fn run(Args { strict, json, of_agent, run }: Args) -> Result<ExitCode> {
     let mut common = Common { pin_dir: run.pin_dir().into(), json };
     ensure!(
-        !PinDir::new(&common.pin_dir).filled().exists(),
+        PinDir::new(&common.pin_dir).filled_layouts().unwrap_or_default().is_empty(),
         "sluice serves this node already; use `sluice doctor`"
     );
     let has_agent = || State::open(&common).is_ok_and(|it| it.agent_is_running().unwrap_or(false));

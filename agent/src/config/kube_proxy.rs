@@ -133,6 +133,15 @@ fn ignored(file: &Mapping<KubeProxyConfiguration>, mode: Option<&str>) -> Vec<St
         [("iptables", &file.iptables), ("ipvs", &file.ipvs), ("nftables", &file.nftables)];
     let in_use = if mode == Some("nftables") { "nftables" } else { "iptables" };
     for (name, section) in sections {
+        // kube-proxy fills in its default for every mode.
+        let period = section.sync_period.parse("syncPeriod", parse::duration).ok().flatten();
+        let read_from = if mode == Some("ipvs") { "ipvs" } else { in_use };
+        if name != read_from && period.is_some_and(|it| ![0, 30].contains(&it.as_secs())) {
+            let warning = format!(
+                "{name}.syncPeriod has no effect; in this mode it is {read_from}.syncPeriod"
+            );
+            warnings.push((section.sync_period.line, warning));
+        }
         for (key, value, read_from, idle) in [
             ("masqueradeAll", &section.masquerade_all, in_use, false),
             ("localhostNodePorts", &section.localhost_node_ports, "iptables", true),

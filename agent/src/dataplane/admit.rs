@@ -51,7 +51,7 @@ fn inbound(tuple: &Tuple) -> Result<Flow> {
     Ok(flow)
 }
 
-fn is_at_risk(maps: &Maps, (remote, near): conntrack::Direction) -> bool {
+fn is_at_risk(maps: &Maps, (remote, near): crate::host::ctnetlink::Direction) -> bool {
     let [remote, near] = [remote, near].map(|end| Addr::from(end.ip()));
     let is_nodes = |addr: &Addr| {
         let roles = maps.addresses.get(addr);

@@ -1,25 +1,18 @@
 //! Reading the kernel's connection tracking table.
 
-use std::{
-    io,
-    net::{IpAddr, SocketAddr},
-    ops::RangeInclusive,
-};
+use std::{io, ops::RangeInclusive};
 
 use netlink_sys::protocols::NETLINK_NETFILTER;
 
 use super::{
-    ctnetlink::{Entries, GET_ENTRY, ORIGINAL, REPLY, tcp_state},
-    netlink::{Netlink, find_attribute},
+    ctnetlink::{Direction, Entries, GET_ENTRY, ORIGINAL, REPLY, direction, tcp_state},
+    netlink::Netlink,
 };
 
 /// `struct nfgenmsg`, for every family.
 const HEADER: [u8; 4] = [0; 4];
 /// The TCP states from `SYN_RECV` to `CLOSE_WAIT`, in which a connection can still carry data.
 const OPEN: RangeInclusive<u8> = 2..=5;
-
-/// The source and destination of the packets that one end sends, before any NAT.
-pub type Direction = (SocketAddr, SocketAddr);
 
 /// Visits both directions of each open TCP connection.
 pub fn tcp_connections(mut visit: impl FnMut(Direction)) -> io::Result<()> {
@@ -38,22 +31,4 @@ pub fn tcp_connections(mut visit: impl FnMut(Direction)) -> io::Result<()> {
         }
     });
     dumped.map(drop)
-}
-
-fn nested<'a>(attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
-    path.iter().copied().try_fold(attributes, find_attribute)
-}
-
-fn direction(entry: &[u8], way: u16) -> Option<Direction> {
-    const ADDRESSES: u16 = 1;
-    const PORTS: u16 = 2;
-    let end = |v4, v6, port| {
-        let addr = match nested(entry, &[way, ADDRESSES, v4]) {
-            Some(bytes) => IpAddr::from(*bytes.first_chunk::<4>()?),
-            None => IpAddr::from(*nested(entry, &[way, ADDRESSES, v6])?.first_chunk::<16>()?),
-        };
-        let port = u16::from_be_bytes(*nested(entry, &[way, PORTS, port])?.first_chunk()?);
-        Some(SocketAddr::new(addr, port))
-    };
-    Some((end(1, 3, 2)?, end(2, 4, 3)?))
 }

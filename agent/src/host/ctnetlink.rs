@@ -48,6 +48,9 @@ impl From<Tuple> for Key {
     }
 }
 
+/// The source and destination of the packets that one end sends, before any NAT.
+pub type Direction = (SocketAddr, SocketAddr);
+
 /// The table of the network namespace in which it is first used.
 #[derive(Default)]
 pub struct Entries {
@@ -73,6 +76,18 @@ impl Entries {
                 tcp_state(message.body.get(4..).unwrap_or_default()) == Some(ESTABLISHED);
         });
         Ok(is_found(asked)? && is_established)
+    }
+
+    /// The requests of the entry that has `key` in either direction, before netfilter's NAT and after it.
+    pub fn translation(&mut self, key: Key) -> io::Result<Option<(Key, Key)>> {
+        let mut found = None;
+        let asked = self.netlink()?.get(GET_ENTRY, &body(key, &[]), |message| {
+            let entry = message.body.get(4..).unwrap_or_default();
+            let [request, reply] = [ORIGINAL, REPLY]
+                .map(|way| direction(entry, way).map(|(from, to)| Key { from, to, ..key }));
+            found = request.zip(reply.map(Key::reversed));
+        });
+        is_found(asked).map(|_| found)
     }
 
     /// Adds an entry that sends the packets of `key` to `destination`.
@@ -133,6 +148,24 @@ impl Entries {
 /// `CTA_PROTOINFO_TCP_STATE`, from an entry's attributes.
 pub(super) fn tcp_state(entry: &[u8]) -> Option<u8> {
     [PROTOCOL_INFO, 1, 1].into_iter().try_fold(entry, find_attribute)?.first().copied()
+}
+
+fn nested<'a>(attributes: &'a [u8], path: &[u16]) -> Option<&'a [u8]> {
+    path.iter().copied().try_fold(attributes, find_attribute)
+}
+
+pub(super) fn direction(entry: &[u8], way: u16) -> Option<Direction> {
+    const ADDRESSES: u16 = 1;
+    const PORTS: u16 = 2;
+    let end = |v4, v6, port| {
+        let addr = match nested(entry, &[way, ADDRESSES, v4]) {
+            Some(bytes) => IpAddr::from(*bytes.first_chunk::<4>()?),
+            None => IpAddr::from(*nested(entry, &[way, ADDRESSES, v6])?.first_chunk::<16>()?),
+        };
+        let port = u16::from_be_bytes(*nested(entry, &[way, PORTS, port])?.first_chunk()?);
+        Some(SocketAddr::new(addr, port))
+    };
+    Some((end(1, 3, 2)?, end(2, 4, 3)?))
 }
 
 fn is_found(result: io::Result<()>) -> io::Result<bool> {

@@ -126,19 +126,18 @@ pub fn ranges(
     ranges
 }
 
-/// Reconstructs a masquerade file from an earlier run's rows. `None` if that run masqueraded nothing.
+/// Reconstructs a masquerade file from an earlier run's rows. `None` if there was no such run.
 pub fn file_behind(
     rows: impl Iterator<Item = (RangeKey, DestinationClass)>,
 ) -> Option<MasqueradeFile> {
-    let (mut non_masquerade, mut masqueraded) = (Vec::new(), false);
-    for (key, class) in rows {
-        let (network, len) = key.subnet();
-        non_masquerade
-            .extend(IpNet::new(network, len).ok().filter(|_| class == DestinationClass::DIRECT));
-        masqueraded |= class == DestinationClass::MASQUERADED;
-    }
+    let mut rows = rows.peekable();
+    rows.peek()?;
+    let exempt =
+        rows.filter(|(_, class)| *class == DestinationClass::DIRECT).map(|(key, _)| key.subnet());
+    let mut non_masquerade =
+        Vec::from_iter(exempt.flat_map(|(network, len)| IpNet::new(network, len)));
     non_masquerade.sort();
-    masqueraded.then_some(MasqueradeFile { non_masquerade })
+    Some(MasqueradeFile { non_masquerade })
 }
 
 fn why_not(
@@ -211,5 +210,18 @@ impl Ranges {
                 mask: mapped(cidr.netmask(), u128::MAX << 32).into(),
             },
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_exempted_everything_is_remembered() {
+        let all = Family::ALL.map(everything);
+        let rows = all.iter().map(|range| (range_key(range), DestinationClass::DIRECT));
+        assert_eq!(file_behind(rows), Some(MasqueradeFile { non_masquerade: all.into() }));
+        assert_eq!(file_behind(std::iter::empty()), None);
     }
 }

@@ -171,6 +171,7 @@ fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {
     let to_far = c.apply(Service::new("far").with_node_ports().backends(&[&far]));
     let local = Service::new("local").with_balancer().external_policy("Local");
     let local = c.apply(local.backends(&[&near]));
+    let off_cluster = c.apply(Service::new("off-cluster").backends(&[&c.outside]));
     c.gateway.route(node.pod_cidrs(), node.addresses);
     // These connections are translated by kube-proxy's rules, and must survive the takeover.
     let paths = [
@@ -192,7 +193,10 @@ fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {
     let new_connections = NewConnections::start(&all_paths);
 
     let kube_proxy = node.agent.proxy();
-    node.agent.set_proxy(Proxy::Sluice).set_flags(["--probe-bind-address=127.0.0.1"]);
+    // With iptables mode, the pods are on the packet path.
+    let pod_sockets =
+        format!("--pod-socket-lb={}", if kube_proxy == Proxy::Iptables { "off" } else { "auto" });
+    node.agent.set_proxy(Proxy::Sluice).set_flags(["--probe-bind-address=127.0.0.1", &pod_sockets]);
     let mut sluice = node.spawn(node.agent.command());
     node.agent.set_proxy(kube_proxy).set_flags([""; 0]);
     wait_until_ready(node, &sluice, PROBE_PORT);
@@ -236,7 +240,19 @@ fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {
     });
     new_connections.finish();
     follow_the_manual(node, "Once the old connections have ended");
+    // Netfilter masquerades these, with ports of its own choice, and sluice has a record of some.
+    node.nft(&format!(
+        "table ip cni {{
+            chain out {{ type nat hook postrouting priority 90; ip saddr {} ip daddr {} masquerade fully-random; }}
+        }}",
+        client.addresses.v4, c.outside.addresses.v4
+    ));
+    for _ in 0..4 {
+        idle.extend(hold(&[(&client, c.outside.echo()), (&client, off_cluster.cluster_ip())]));
+    }
+    let new_connections = NewConnections::start(&all_paths);
     let said = node.agent.cli(&["cleanup"]);
+    new_connections.finish();
     assert!(said.contains("TCP connections into conntrack") && !said.contains("cut"), "{said}");
     all_answer(&mut idle);
     all_answer(&mut busy.finish());

@@ -3,7 +3,7 @@
 use std::io;
 
 use anyhow::Result;
-use sluice_ebpf::{Config, Flow, FlowFlags, Life, Options, Proto, Tick, Timeouts};
+use sluice_ebpf::{Config, Flow, Life, Options, Proto, Sender, Sent, Tick, Timeouts};
 
 use crate::{
     dataplane::{Maps, flows},
@@ -54,9 +54,9 @@ pub fn run(maps: &Maps) -> Result<Outcome> {
     Ok(outcome)
 }
 
-/// `None` for all but an open TCP connection.
+/// `None` for all but a TCP connection that is open or opening.
 fn seconds_left(flow: &Flow, now: Tick, timeouts: &Timeouts) -> Option<u32> {
-    let is_open = flow.proto == Proto::TCP && flow.status.life() == Life::LIVE && !flow.is_closed();
+    let is_open = flow.proto == Proto::TCP && flow.status.is_alive() && !flow.is_closed();
     let left = flow.timeout(timeouts).duration().checked_sub(flow.idle(now).duration())?;
     is_open.then(|| left.as_secs() as u32 + 1)
 }
@@ -68,19 +68,37 @@ fn translated(flow: &Flow) -> Key {
 }
 
 fn write(entries: &mut Entries, flow: &Flow, seconds: u32) -> io::Result<()> {
-    let (original, routed, translated) =
-        (flow.original().into(), Key::from(flow.routed()), translated(flow));
-    let is_known_whole = original == translated
-        || (flow.flags.contains(FlowFlags::HANDED_OFF) && routed == translated);
-    if is_known_whole && entries.is_established(original)? {
+    let (mut original, routed, mut translated) =
+        (Key::from(flow.original()), Key::from(flow.routed()), translated(flow));
+    let known = match entries.translation(routed)? {
+        None => entries.translation(routed.reversed())?,
+        found => found,
+    };
+    if known.is_some() && original == translated {
         return Ok(());
     }
+    // Netfilter may have a NAT of its own between the two hooks, such as a CNI's masquerading.
+    if let Some((before, after)) =
+        known.filter(|&(before, after)| before == routed || after == routed)
+    {
+        if original == routed {
+            original = before;
+        }
+        if translated == routed {
+            translated = after;
+        }
+    }
+    if known == Some((original, translated)) {
+        return Ok(());
+    }
+    let is_answered = flow.status.life() == Life::LIVE || flow.has_sent(Sender::Server, Sent::ACK);
     // Conntrack knows the connection by the addresses that netfilter saw, which are in the new entry's way.
     let mut write = || {
         for key in [routed.reversed(), original, translated.reversed()] {
             entries.delete(key)?;
         }
-        entries.add_established(original, translated, seconds)
+        // Without an entry, the client's next SYN meets kube-proxy's rules as a new one.
+        if is_answered { entries.add_established(original, translated, seconds) } else { Ok(()) }
     };
     // The host's own segments reach conntrack before any hook, and can bring an entry back.
     write().or_else(|_| write())

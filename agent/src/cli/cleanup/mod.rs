@@ -47,6 +47,8 @@ pub fn run(args: &CleanupArgs) -> Result<()> {
         let _lock = pins.try_lock()?.with_context(|| {
             format!("an agent is using {}; stop it first", args.pin_dir.display())
         })?;
+        // Stopped halfway, it would leave the connections paused.
+        let _held_back = super::signals::stop_signals()?;
         keep_connections(&pins);
         hooks::detach_all(&pins)?;
         pins::remove(&pins.programs())?;

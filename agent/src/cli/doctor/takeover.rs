@@ -12,12 +12,16 @@ use super::{
     },
     firewall, ipsec, node,
 };
-use crate::{cli::view::View, config::Takeover, host::netfilter::Rule};
+use crate::{cli::view::View, config::Takeover, host::netfilter::Rule, plan::engine::HandOff};
 
 /// For an agent that stands by. It leaves `view` with the rules that the node will keep.
 pub(super) fn check(view: &mut View) -> Result<Vec<Finding>> {
     let before = egress::sample(view);
     view.rules.ip.retain(|rule| !is_replaced(rule));
+    if !view.rules.ip.iter().any(|rule| rule.base.is_some_and(|it| it.is_nat)) {
+        let hand_offs = view.notes.hand_offs.values_mut();
+        hand_offs.filter(|it| **it == HandOff::On).for_each(|it| *it = HandOff::Idle);
+    }
     let mut findings = [
         egress::compare(view, &before),
         node::check_fit(view)?,

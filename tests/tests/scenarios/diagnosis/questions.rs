@@ -210,6 +210,7 @@ fn a_node_that_stands_by_says_so(c: &Cluster) {
     let [node] = c.nodes();
     let backend = c.pod("backend", node);
     let web = c.apply(Service::new("web").with_node_ports().backends(&[&backend]));
+    node.agent.load_masquerade_rules();
     let mut kube_proxy = node.spawn(node.agent.set_proxy(Proxy::Iptables).command());
     c.probe(&c.outside, web.node_port(node)).unsettled().answers();
     node.agent.set_proxy(Proxy::Sluice).launch();
@@ -217,7 +218,7 @@ fn a_node_that_stands_by_says_so(c: &Cluster) {
         anyhow::ensure!(node.output(node.agent.cli_command(&["node"])).status.success());
         Ok(())
     });
-    assert_mentions(&finds(node, &["note StandingBy"]), "standing by");
+    assert_mentions(&finds(node, &["note EgressAddress", "note StandingBy"]), "standing by");
     assert!(node.agent.cli(&["doctor", "--strict"]).ends_with("no problems found\n"));
     let answer = ask(node, "explain --from host --to svc/test/web").remove(0);
     assert!(
