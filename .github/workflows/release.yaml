@@ -1,4 +1,4 @@
-# Publishes the image, the chart and the kubectl plugin, for linux/amd64. See docs/install.md.
+# Publishes the image, the chart and the kubectl plugin, for Linux on amd64 and arm64. See docs/install.md.
 name: Release
 
 on:
@@ -27,14 +27,16 @@ jobs:
           grep -Fx "version: $version" charts/sluice/Chart.yaml
           grep -Fx "appVersion: $version" charts/sluice/Chart.yaml
           echo "VERSION=$version" >> "$GITHUB_ENV"
-      - run: rustup toolchain install && cargo xtask image
+      - run: rustup toolchain install && cargo xtask image --arch amd64,arm64
       - name: Pack the chart and the plugin
         run: |
           mkdir dist
           sed -i "s|repository: localhost/sluice|repository: $REGISTRY/sluice|" charts/sluice/values.yaml
           helm package charts/sluice --destination dist
-          cp target/release/sluice kubectl-sluice
-          tar -czf "dist/kubectl-sluice-$VERSION-linux-amd64.tar.gz" kubectl-sluice LICENSE-*
+          for arch in x86_64:amd64 aarch64:arm64; do
+            cp "target/${arch%:*}-unknown-linux-gnu/release/sluice" kubectl-sluice
+            tar -czf "dist/kubectl-sluice-$VERSION-linux-${arch#*:}.tar.gz" kubectl-sluice LICENSE-*
+          done
           cd dist && sha256sum -- *gz > SHA256SUMS
       - name: Publish
         env:

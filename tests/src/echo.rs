@@ -34,7 +34,8 @@ impl Answer {
         Some((answer, words.next()?))
     }
 
-    pub(crate) fn reply(&self, request: &[u8]) -> Vec<u8> {
+    /// What a backend sends for this request.
+    pub fn reply(&self, request: &[u8]) -> Vec<u8> {
         [format!("{} {} {} ", self.backend, self.source, self.port).as_bytes(), request].concat()
     }
 }

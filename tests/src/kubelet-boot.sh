@@ -28,14 +28,17 @@ mkdir -p etc/kubernetes etc/cni/net.d /run/containerd /run/netns
 for file in alternatives group ld.so.cache passwd; do
     test ! -e /etc/$file || cp -a /etc/$file etc
 done
-cp kubelet.conf etc/kubernetes
-test ! -e cni.conflist || cp cni.conflist etc/cni/net.d
-printf '127.0.0.1 localhost\n%s control-plane\n' "$CONTROL_PLANE" > etc/hosts
+echo 127.0.0.1 localhost > etc/hosts
 : > etc/resolv.conf
 mount --bind etc /etc
 for directory in /run/containerd /run/netns /var/lib /var/log; do
     mount -t tmpfs none $directory
 done
+# A pod's hostPath is made if it is missing, as kube-proxy's /lib/modules may be. None may be made on the machine.
+mkdir usr usr-work tmp
+mount -t overlay -o "lowerdir=/usr,upperdir=$PWD/usr,workdir=$PWD/usr-work" none /usr
+mount -o remount,bind,ro /
+export TMPDIR="$PWD/tmp"
 mount --make-rshared /
 
 containerd --config containerd.toml --log-level warn &
@@ -43,6 +46,5 @@ IFS=:
 for archive in $ARCHIVES; do
     ctr --connect-timeout 60s --namespace k8s.io images import --snapshotter native "$archive"
 done
-kubelet --config kubelet.json --kubeconfig /etc/kubernetes/kubelet.conf \
-    --hostname-override "$NODE" --node-ip "$NODE_IPS" &
+sh -e start &
 wait

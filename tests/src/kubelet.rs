@@ -1,6 +1,6 @@
 //! A real containerd and kubelet on a node, set up as kubeadm leaves them.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
@@ -36,14 +36,36 @@ impl Kubelet {
     pub fn start(cluster: &Cluster, node: &Node, cni: Option<crate::Value>) -> Self {
         let directory = sandbox::directory("kubelet");
         write_configuration(&directory, cluster.control_plane(), cni);
-        let hierarchies = hierarchies();
-        let cgroups = Vec::from_iter(hierarchies.iter().map(|h| h.create(&directory)));
-        let mounts = String::from_iter(hierarchies.iter().map(Hierarchy::mount_command));
-        fs::write(directory.join("mount-cgroups"), mounts).must("writing a script");
-
         let archives = env::var_os(Self::ARCHIVES).expect("run `cargo xtask test`");
+        let start = format!(
+            "cp kubelet.conf /etc/kubernetes
+            test ! -e cni.conflist || cp cni.conflist /etc/cni/net.d
+            echo {} control-plane >> /etc/hosts
+            kubelet --config kubelet.json --kubeconfig /etc/kubernetes/kubelet.conf \\
+                --hostname-override {} --node-ip {}",
+            cluster.control_plane().host.addresses.v4,
+            node.name,
+            node.addresses,
+        );
+        Self::boot(node, &directory, &archives, &start)
+    }
+
+    /// Gives the node its own files and cgroups, and containerd with these images. Then it runs the script `start`.
+    pub(crate) fn boot(node: &Node, directory: &Path, archives: &OsStr, start: &str) -> Self {
+        let hierarchies = hierarchies();
+        let cgroups = Vec::from_iter(hierarchies.iter().map(|h| h.create(directory)));
+        let mounts = String::from_iter(hierarchies.iter().map(Hierarchy::mount_command));
+        for (name, text) in [
+            ("boot", include_str!("kubelet-boot.sh")),
+            ("mount-cgroups", &mounts),
+            ("start", start),
+            ("containerd.toml", &containerd_configuration()),
+        ] {
+            fs::write(directory.join(name), text).must(name);
+        }
+
         let mut command = Command::new("sh");
-        command.current_dir(&directory).arg("-ec").arg(
+        command.current_dir(directory).arg("-ec").arg(
             r#"for cgroup; do echo $$ > "$cgroup/cgroup.procs"; done
             mkdir "$CGROUP2/init"
             exec unshare --cgroup sh -ec 'echo $$ > "$CGROUP2/init/cgroup.procs"
@@ -51,14 +73,22 @@ impl Kubelet {
         );
         command.arg("-").args(&cgroups).env("PATH", path()).env("ARCHIVES", archives);
         command.env("CGROUP2", sandbox::cgroup().join(directory.file_name().unwrap_or_default()));
-        command.env("NODE", &node.name).env("NODE_IPS", node.addresses.to_string());
-        command.env("CONTROL_PLANE", cluster.control_plane().host.addresses.v4.to_string());
         Self { process: node.spawn(command), cgroups }
     }
 
     /// Where the test finds a file of the node.
     pub fn file(&self, path: &str) -> PathBuf {
         format!("/proc/{}/root{path}", self.process.pid()).into()
+    }
+
+    /// A program that sees the node's files and processes. Run it on the node's host.
+    pub(crate) fn command(&self, program: &str) -> Command {
+        let mut command = tools::command("nsenter");
+        for (flag, file) in [("mount", "mnt"), ("uts", "uts"), ("pid", "pid_for_children")] {
+            command.arg(format!("--{flag}=/proc/{}/ns/{file}", self.process.pid()));
+        }
+        command.arg(program).env("PATH", path());
+        command
     }
 
     /// The end of the kubelet's and containerd's output.
@@ -174,7 +204,18 @@ fn write_configuration(directory: &Path, plane: &ControlPlane, cni: Option<crate
         "oomScoreAdj": 0,
         "volumePluginDir": "/var/lib/kubelet/volume-plugins",
     });
-    let containerd = format!(
+    let files = [
+        ("token", token),
+        ("kubelet.conf", kubeconfig.to_string()),
+        ("kubelet.json", kubelet.to_string()),
+    ];
+    for (name, text) in files.into_iter().chain(cni.map(|cni| ("cni.conflist", cni.to_string()))) {
+        fs::write(directory.join(name), text).must(name);
+    }
+}
+
+fn containerd_configuration() -> String {
+    format!(
         r#"version = 2
         disabled_plugins = ["io.containerd.internal.v1.opt"]
         [plugins."io.containerd.grpc.v1.cri"]
@@ -185,15 +226,5 @@ fn write_configuration(directory: &Path, plane: &ControlPlane, cni: Option<crate
         cni.bin_dir = "/usr/lib/cni"
         "#,
         Kubelet::IMAGE
-    );
-    let files = [
-        ("boot", include_str!("kubelet-boot.sh").into()),
-        ("token", token),
-        ("kubelet.conf", kubeconfig.to_string()),
-        ("kubelet.json", kubelet.to_string()),
-        ("containerd.toml", containerd),
-    ];
-    for (name, text) in files.into_iter().chain(cni.map(|cni| ("cni.conflist", cni.to_string()))) {
-        fs::write(directory.join(name), text).must(name);
-    }
+    )
 }

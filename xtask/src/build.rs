@@ -1,19 +1,28 @@
 //! `cargo xtask build`.
 
-use std::env::{self, consts::ARCH};
-use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context, Result};
 
+use crate::arch::Arch;
 use crate::setup;
 use crate::shell::{Run, cargo, root, step, target_dir};
 
 /// Builds the static binary that is shipped and measured, and returns its path.
 pub fn release() -> Result<PathBuf> {
+    let (built, binary) = (release_for(Arch::HOST)?, target_dir().join("release/sluice"));
+    // A running copy cannot be written over.
+    let _ = fs::remove_file(&binary);
+    fs::copy(built, &binary).with_context(|| format!("writing {}", binary.display()))?;
+    Ok(binary)
+}
+
+/// The same for any architecture. The binary stays where cargo puts it.
+pub fn release_for(arch: Arch) -> Result<PathBuf> {
     setup::compiler()?;
-    step("Building target/release/sluice");
+    step(format_args!("Building the static binary for {}", arch.name()));
     let home = env::var_os("CARGO_HOME").map(PathBuf::from);
     let home = home.or_else(|| Some(env::home_dir()?.join(".cargo"))).context("set CARGO_HOME")?;
     let sysroot = Command::new("rustc").current_dir(root()).arg("--print=sysroot").read()?;
@@ -23,19 +32,10 @@ pub fn release() -> Result<PathBuf> {
         flags.push(format!("--remap-path-prefix={}=/{name}", path.display()));
     }
     // Naming the target keeps the flags from procedural macros, which cannot be static.
-    let triple = format!("{ARCH}-unknown-linux-gnu");
-    cargo()
+    arch.target(cargo().args(["build", "--locked", "--release", "--package", "sluice"]))?
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
-        .args(["build", "--locked", "--release", "--package", "sluice", "--target", &triple])
         .run()?;
-
-    let target = target_dir();
-    let binary = target.join("release/sluice");
-    // A running copy cannot be written over.
-    let _ = fs::remove_file(&binary);
-    fs::copy(target.join(triple).join("release/sluice"), &binary)
-        .with_context(|| format!("writing {}", binary.display()))?;
-    Ok(binary)
+    Ok(target_dir().join(arch.triple()).join("release/sluice"))
 }
 
 /// Builds the agent that the test cluster runs. Naming the whole workspace gives its

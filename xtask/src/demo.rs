@@ -11,7 +11,7 @@ use sluice_tests::{
 };
 
 use crate::shell::step;
-use crate::{build, setup};
+use crate::{build, demo_kubeadm, setup};
 
 /// In the sandbox: runs a command in a host of the kept cluster.
 pub const ENTER: &str = "/run/enter";
@@ -21,6 +21,9 @@ pub struct Options {
     /// Leave the cluster up until Ctrl-C
     #[arg(long)]
     keep: bool,
+    /// Instead, leave up a cluster that kubeadm made, with kube-proxy and CoreDNS, and print its kubeconfig
+    #[arg(long, conflicts_with_all = ["network", "proxy"])]
+    kubeadm: bool,
     /// The pod network: bridge, routed or vxlan
     #[arg(long, default_value = "bridge")]
     network: Network,
@@ -35,6 +38,9 @@ pub fn pid_file() -> PathBuf {
 }
 
 pub fn run(options: &Options) -> Result<()> {
+    if options.kubeadm {
+        return demo_kubeadm::run();
+    }
     sandbox::enter(|| setup::run().and_then(|()| build::debug()))?;
     step("Starting etcd, kube-apiserver and two nodes");
     let cluster = Cluster::start(&Setup::new(options.network, options.proxy));

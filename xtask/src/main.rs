@@ -1,9 +1,11 @@
 //! `cargo xtask`: sets up, builds, tests and demonstrates sluice. One file for each subcommand.
 
+mod arch;
 mod bench;
 mod bpf;
 mod build;
 mod demo;
+mod demo_kubeadm;
 mod image;
 mod lint;
 mod released;
@@ -23,7 +25,11 @@ enum Task {
     /// Build target/release/sluice, a static binary
     Build,
     /// Build target/release/sluice-image.tar, an OCI archive
-    Image,
+    Image {
+        /// amd64, arm64, or both for an image index [default: this machine's]
+        #[arg(long, value_delimiter = ',')]
+        arch: Vec<arch::Arch>,
+    },
     /// Run the unit tests, the packet tests and the scenarios
     Test(test::Options),
     /// Run the packet tests and scenarios on one of Debian's kernels, under QEMU
@@ -44,7 +50,7 @@ fn main() -> anyhow::Result<()> {
     match Task::parse() {
         Task::Setup => setup::run(),
         Task::Build => build::release().map(drop),
-        Task::Image => image::run().map(drop),
+        Task::Image { arch } => image::run(&arch).map(drop),
         Task::Test(options) => test::run(&options),
         Task::Vm(options) => vm::run(&options),
         Task::Lint => lint::run(),

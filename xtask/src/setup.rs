@@ -1,7 +1,6 @@
 //! `cargo xtask setup`: installs what is missing, and nothing else.
 
 use std::collections::BTreeSet;
-use std::env::consts::ARCH;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -9,10 +8,12 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use sluice_tests::tools::{self, KUBERNETES_VERSION};
 
+use crate::arch::Arch;
 use crate::shell::{Run, as_root, cargo, root, step};
 
 const BPF_LINKER: &str = "bpf-linker@0.10.3";
 const ETCD_CONDA: &str = "etcd=3.4.16";
+const COREDNS_VERSION: &str = "1.8.4";
 const HELM_VERSION: &str = "4.2.0";
 const ETCD_RELEASE: &str = "v3.5.21";
 
@@ -45,11 +46,12 @@ const UNPACKED: [(&str, &str, &str); 6] = [
     ("promtool", "prometheus", "promtool"),
 ];
 
-const KUBERNETES: [&str; 6] = [
+const KUBERNETES: [&str; 7] = [
     "kube-apiserver",
     "kube-controller-manager",
     "kube-proxy",
     "kube-scheduler",
+    "kubeadm",
     "kubectl",
     "kubelet",
 ];
@@ -138,7 +140,7 @@ fn conda(prefix: &Path, packages: &[String]) -> Result<()> {
 
 fn kubernetes() -> Result<()> {
     let _lock = lock_cache()?;
-    let all = KUBERNETES.into_iter().chain(["etcd", "helm"]);
+    let all = KUBERNETES.into_iter().chain(["coredns", "etcd", "helm"]);
     let missing = Vec::from_iter(all.filter(|program| tools::find(program).is_none()));
     if missing.is_empty() {
         return Ok(());
@@ -149,6 +151,7 @@ fn kubernetes() -> Result<()> {
     let draft = tempfile::tempdir_in(tools::cache())?;
     let prefix = draft.path().join("prefix");
     let mut packages = vec![ETCD_CONDA.to_owned(), format!("kubernetes-helm={HELM_VERSION}")];
+    packages.push(format!("coredns={COREDNS_VERSION}"));
     packages.extend(
         ["server", "node", "client"].map(|p| format!("kubernetes-{p}={KUBERNETES_VERSION}")),
     );
@@ -158,6 +161,7 @@ fn kubernetes() -> Result<()> {
     for program in missing {
         let file = match program {
             _ if from_conda => prefix.join("bin").join(program),
+            "coredns" => download_coredns(draft.path())?,
             "etcd" => download_etcd(draft.path())?,
             "helm" => download_helm(draft.path())?,
             _ => download_kubernetes(program, draft.path())?,
@@ -212,17 +216,9 @@ pub fn unpack_daemons(packages: &[&str], prefix: &Path) -> Result<()> {
     Ok(fs::rename(draft.path().join("tree"), prefix)?)
 }
 
-pub fn go_arch() -> &'static str {
-    match ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
-}
-
 fn download_kubernetes(program: &str, directory: &Path) -> Result<PathBuf> {
     let release = format!("https://dl.k8s.io/release/v{KUBERNETES_VERSION}");
-    let url = format!("{release}/bin/linux/{}/{program}", go_arch());
+    let url = format!("{release}/bin/linux/{}/{program}", Arch::HOST.name());
     let file = directory.join(program);
     download(&url, &curl(&format!("{url}.sha256")).read()?, &file)?;
     Command::new("chmod").arg("+x").arg(&file).run()?;
@@ -231,7 +227,7 @@ fn download_kubernetes(program: &str, directory: &Path) -> Result<PathBuf> {
 
 fn download_etcd(directory: &Path) -> Result<PathBuf> {
     let release = format!("https://github.com/etcd-io/etcd/releases/download/{ETCD_RELEASE}");
-    let name = format!("etcd-{ETCD_RELEASE}-linux-{}", go_arch());
+    let name = format!("etcd-{ETCD_RELEASE}-linux-{}", Arch::HOST.name());
     let archive = format!("{name}.tar.gz");
     let sums = curl(&format!("{release}/SHA256SUMS")).read()?;
     let sum = sums.lines().find(|line| line.ends_with(&archive));
@@ -241,8 +237,20 @@ fn download_etcd(directory: &Path) -> Result<PathBuf> {
     Ok(directory.join(name).join("etcd"))
 }
 
+fn download_coredns(directory: &Path) -> Result<PathBuf> {
+    let release =
+        format!("https://github.com/coredns/coredns/releases/download/v{COREDNS_VERSION}");
+    let url = format!("{release}/coredns_{COREDNS_VERSION}_linux_{}.tgz", Arch::HOST.name());
+    download(&url, &curl(&format!("{url}.sha256")).read()?, &directory.join("coredns.tgz"))?;
+    Command::new("tar")
+        .current_dir(directory)
+        .args(["--no-same-owner", "-xf", "coredns.tgz"])
+        .run()?;
+    Ok(directory.join("coredns"))
+}
+
 fn download_helm(directory: &Path) -> Result<PathBuf> {
-    let platform = format!("linux-{}", go_arch());
+    let platform = format!("linux-{}", Arch::HOST.name());
     let url = format!("https://get.helm.sh/helm-v{HELM_VERSION}-{platform}.tar.gz");
     download(&url, &curl(&format!("{url}.sha256sum")).read()?, &directory.join("helm.tgz"))?;
     Command::new("tar")

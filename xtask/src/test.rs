@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::Result;
-use sluice_tests::{Kubelet, Network, Proxy, sandbox};
+use sluice_tests::{Kubeadm, Kubelet, Network, Proxy, sandbox};
 
 use crate::shell::{Run, cargo, is_root, step};
 use crate::{build, image, released, setup};
@@ -33,11 +33,17 @@ pub fn run(options: &Options) -> Result<()> {
         released::build()?;
     }
     let mut test = cargo();
-    // The images cost a release build, so only a run that wants the kubelet's scenarios makes them.
-    if options.proxy == Proxy::Sluice
-        && options.filter.as_ref().is_none_or(|filter| filter.contains("kubelet"))
-    {
+    // The images cost a release build, so only a run that wants their scenarios makes them.
+    let wants = |topic| {
+        options.proxy == Proxy::Sluice
+            && options.filter.as_ref().is_none_or(|filter| filter.contains(topic))
+    };
+    if wants("kubelet") || wants("kubeadm") {
         test.env(Kubelet::ARCHIVES, std::env::join_paths(image::for_tests()?)?);
+    }
+    if wants("kubeadm") {
+        image::kubeadm::build()?;
+        test.env(Kubeadm::IMAGES, image::kubeadm::directory());
     }
     step("Running the tests");
     test.args(["test", "--workspace", "--no-fail-fast"]);

@@ -73,7 +73,7 @@ impl NodeSync {
             .collect();
         let host = Host {
             netns: sys::netns_cookie().context(
-                "cannot identify the network namespace; sluice needs Linux 5.15 or later",
+                "cannot identify the network namespace; sluice needs Linux 6.1 or later",
             )?,
             ports: Ports::new(&shared.settings.to_ports, &ephemeral_ports()),
             flow_limit: limits.flows,

@@ -142,11 +142,8 @@ clusters:
 - {name: kind, cluster: {server: 'https://kind-control-plane:6443'}}
 users:
 - {name: node, user: {client-key: /var/lib/kubelet/pki/kubelet-client-current.pem}}";
-    const KUBEADM: &str = "
-kind: InitConfiguration
----
-kind: ClusterConfiguration
-networking: {podSubnet: '10.244.0.0/16,fd00:10:244::/56'}";
+    const KUBEADM: &str =
+        concat!("kind: InitConfiguration\n---\n", include_str!("testdata/kubeadm-cluster.yaml"));
 
     fn with(flag: &str, text: Option<&str>, flags: &[&str]) -> Result<Settings> {
         let dir = tempfile::tempdir().unwrap();

@@ -280,9 +280,7 @@ fn advice(error: Option<&std::io::Error>) -> &'static str {
         Some(libc::ENOMEM) => {
             "there is too little memory, so raise the memory limit or lower --max-flows"
         }
-        _ => {
-            "sluice needs Linux 5.15 or later, built with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF"
-        }
+        _ => "sluice needs Linux 6.1 or later, built with CONFIG_BPF_SYSCALL and CONFIG_CGROUP_BPF",
     }
 }
 

@@ -20,6 +20,7 @@ mod firewall;
 mod frontends;
 mod health;
 mod inspection;
+mod kubeadm;
 mod kubelet;
 mod lifecycle;
 mod main_job;
@@ -43,6 +44,7 @@ mod tunnels;
 fn main() -> anyhow::Result<std::process::ExitCode> {
     runner::run([
         // One line for each topic.
+        kubeadm::all(),
         api_server::all(),
         churn::all(),
         configuration::all(),

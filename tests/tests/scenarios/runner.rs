@@ -212,6 +212,7 @@ pub fn run(topics: impl IntoIterator<Item = Vec<Scenario>>) -> Result<ExitCode> 
     let choose = |s: Scenario| {
         let s = if one_network { s.on_one_network() } else { s };
         match &kernel_set {
+            Some(set) if set == "main_job" => s.name.starts_with(set).then_some(s),
             Some(set) => s.in_kernel_set(set == "rare"),
             None => Some(s),
         }

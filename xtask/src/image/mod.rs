@@ -1,5 +1,6 @@
 //! `cargo xtask image`.
 
+pub mod kubeadm;
 mod oci;
 
 use std::fs;
@@ -9,31 +10,41 @@ use anyhow::{Context, Result, ensure};
 use sluice_tests::{Kubelet, tools};
 
 use self::oci::Image;
+use crate::arch::Arch;
 use crate::build;
-use crate::shell::step;
+use crate::shell::{step, target_dir};
 
 /// As in `manifests/image` and the chart.
 const NAME: &str = concat!("localhost/sluice:", env!("CARGO_PKG_VERSION"));
 const MOST_BYTES: usize = 15_000_000;
 
-/// Returns the archive.
-pub fn run() -> Result<PathBuf> {
-    let binary = build::release()?;
-    let archive = binary.with_file_name("sluice-image.tar");
-    let image = Image { name: NAME, program: "sluice", binary: &read(&binary)?, args: &["run"] };
-    let size = write(&image, &archive)?;
+/// Returns the archive. With no architecture given, it is for this machine's.
+pub fn run(arches: &[Arch]) -> Result<PathBuf> {
+    let mut binaries = Vec::new();
+    for &arch in if arches.is_empty() { &[Arch::HOST] } else { arches } {
+        let binary = if arch == Arch::HOST { build::release() } else { build::release_for(arch) };
+        binaries.push((arch, read(&binary?)?));
+    }
+    let [archive, _] = test_archives();
+    let image = Image { name: NAME, program: "sluice", binaries: &binaries, args: &["run"] };
+    let size = write(&image, &archive)? / binaries.len();
     ensure!(size < MOST_BYTES, "the image has grown to {size} bytes; the limit is {MOST_BYTES}");
     Ok(archive)
 }
 
 /// The archives that a kubelet under test needs: sluice's, and one that stands in for every other image.
 pub fn for_tests() -> Result<[PathBuf; 2]> {
-    let sluice = run()?;
-    let archive = sluice.with_file_name("busybox-image.tar");
-    let binary = &read(&tools::require("busybox-static"))?;
+    run(&[])?;
+    let [sluice, archive] = test_archives();
+    let binaries = &[(Arch::HOST, read(&tools::require("busybox-static"))?)];
     let args = &["sh", "-c", "trap exit TERM; sleep 86400 & wait"];
-    write(&Image { name: Kubelet::IMAGE, program: "busybox", binary, args }, &archive)?;
+    write(&Image { name: Kubelet::IMAGE, program: "busybox", binaries, args }, &archive)?;
     Ok([sluice, archive])
+}
+
+/// Where [`for_tests`] puts them.
+pub fn test_archives() -> [PathBuf; 2] {
+    ["sluice", "busybox"].map(|name| target_dir().join(format!("release/{name}-image.tar")))
 }
 
 fn read(file: &Path) -> Result<Vec<u8>> {

@@ -12,7 +12,7 @@ echo /run/modprobe >/proc/sys/kernel/modprobe
 cd "$WORKSPACE/tests"
 status=0
 tests
-echo $status >/dev/ttyS1
+echo $status >"/dev/$STATUS_PORT"
 # This waits until the console has been written.
 stty onlcr
 busybox reboot -f

@@ -4,6 +4,7 @@ set -e
 for module in /modules/*; do /busybox insmod "$module"; done
 /busybox mkdir /host
 /busybox mount -t 9p -o ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000 host /host
+/busybox test ! -L /userland || /busybox mount --bind /userland/usr /host/usr
 /busybox mount -t devtmpfs dev /host/dev
 /busybox mount -t proc proc /host/proc
 /busybox mount -t sysfs sys /host/sys

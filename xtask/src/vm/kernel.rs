@@ -1,16 +1,14 @@
-//! Debian's kernels, unpacked into the tool cache and never installed.
+//! Debian's kernels.
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use sluice_tests::tools;
 
-use crate::setup;
-use crate::shell::{Run, as_root, step};
-
-const KEYRING: &str = "/usr/share/keyrings/debian-archive-keyring.gpg";
+use super::debian::{self, Apt};
+use crate::arch::Arch;
+use crate::shell::Run;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Series {
@@ -49,22 +47,21 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    pub fn fetch(series: Series) -> Result<Self> {
-        let _lock = setup::lock_cache()?;
-        let directory =
-            tools::cache().join(format!("linux-{}{}", series.suite(), series.flavour()));
-        if !directory.exists() {
-            step(format_args!(
-                "Unpacking the kernel of Debian {} in {}",
-                series.suite(),
-                directory.display()
-            ));
-            // The kernel is renamed into the cache, so that the cache never holds half of one.
-            let draft = tempfile::tempdir_in(tools::cache())?;
-            let tree = draft.path().join("tree");
-            unpack(&download(series, draft.path())?, &tree)?;
-            fs::rename(tree, &directory)?;
-        }
+    pub fn fetch(series: Series, arch: Arch) -> Result<Self> {
+        let (suite, flavour) = (series.suite(), series.flavour());
+        let download = |apt: &Apt| {
+            let metapackage = format!("linux-image{flavour}-{}", arch.name());
+            let depends = apt.command("apt-cache").args(["depends", &metapackage]).read()?;
+            let package =
+                depends.split_whitespace().skip(1).find(|it| it.starts_with("linux-image-"));
+            let package = package.with_context(|| format!("{suite} has no kernel"))?;
+            apt.command("apt-get").args(["download", package]).run()
+        };
+        let index_modules = |tree: &Path| {
+            tools::command("depmod").arg("--basedir").arg(tree).arg(release_in(tree)?).run()
+        };
+        let name = format!("linux-{suite}{flavour}");
+        let directory = debian::cached(&name, suite, arch, download, index_modules)?;
         Ok(Self { release: release_in(&directory)?, directory })
     }
 
@@ -98,67 +95,6 @@ impl Kernel {
         }
         Ok(files)
     }
-}
-
-/// The Debian mirror that this machine uses.
-fn mirror() -> Result<String> {
-    let known = || -> Result<Option<String>> {
-        let mirrors = Command::new("apt-get")
-            .args(["indextargets", "--format", "$(REPO_URI)", "Label: Debian"])
-            .read()?;
-        Ok(mirrors.lines().next().map(Into::into))
-    };
-    ensure!(
-        Path::new(KEYRING).exists(),
-        "the kernels come from Debian's archive, so run this on Debian or in a container of it"
-    );
-    if known()?.is_none() {
-        as_root("apt-get").arg("update").run()?;
-    }
-    known()?.context("apt has no Debian mirror among its sources, and the kernels come from one")
-}
-
-/// apt gets sources and lists of its own, so that the machine's release need not be that of `series`.
-fn download(series: Series, directory: &Path) -> Result<PathBuf> {
-    let (suite, metapackage) = (series.suite(), format!("linux-image{}-amd64", series.flavour()));
-    let source = format!("deb [arch=amd64 signed-by={KEYRING}] {} {suite} main\n", mirror()?);
-    fs::write(directory.join("sources.list"), source)?;
-    fs::create_dir_all(directory.join("lists/partial"))?;
-    let apt = |program| {
-        let mut apt = Command::new(program);
-        let here = directory.display();
-        apt.current_dir(directory).args([
-            format!("-oDir::Etc::SourceList={here}/sources.list"),
-            format!("-oDir::Etc::SourceParts={here}/none"),
-            format!("-oDir::State::Lists={here}/lists"),
-            format!("-oDir::Cache={here}"),
-        ]);
-        apt.args([
-            "-oDir::State::Status=/dev/null",
-            "-oAPT::Sandbox::User=root",
-            "-oAcquire::Languages=none",
-            "-oAcquire::Retries=3",
-        ]);
-        apt
-    };
-    apt("apt-get").args(["update", "--error-on=any"]).run()?;
-    let depends = apt("apt-cache").args(["depends", &metapackage]).read()?;
-    let package = depends.split_whitespace().skip(1).find(|word| word.starts_with("linux-image-"));
-    apt("apt-get")
-        .args(["download", package.with_context(|| format!("{suite} has no kernel"))?])
-        .run()?;
-    let mut files = fs::read_dir(directory)?.flatten().map(|entry| entry.path());
-    files
-        .find(|file| file.extension().is_some_and(|extension| extension == "deb"))
-        .context("apt downloaded nothing")
-}
-
-fn unpack(package: &Path, tree: &Path) -> Result<()> {
-    Command::new("dpkg-deb").arg("--extract").arg(package).arg(tree).run()?;
-    if !tree.join("lib").exists() {
-        std::os::unix::fs::symlink("usr/lib", tree.join("lib"))?;
-    }
-    tools::command("depmod").arg("--basedir").arg(tree).arg(release_in(tree)?).run()
 }
 
 fn release_in(tree: &Path) -> Result<String> {

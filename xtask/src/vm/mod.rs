@@ -1,12 +1,15 @@
 //! `cargo xtask vm`: runs the packet tests and scenarios on one of Debian's kernels, under QEMU.
 //!
 //! The guest has no network card. Its root is this machine's, read-only, so it runs the same tools and binaries.
+//! A guest of another architecture gets Debian's `/usr` on top, and cross-compiled tests.
 
+mod debian;
 mod kernel;
 mod qemu;
+mod userland;
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -14,6 +17,7 @@ use anyhow::{Context, Result, bail, ensure};
 use sluice_tests::{Value, tools};
 
 use self::kernel::{Kernel, Series};
+use crate::arch::Arch;
 use crate::shell::{Run, cargo, root, step};
 use crate::{build, released, setup};
 
@@ -30,37 +34,71 @@ pub struct Options {
     /// Which of Debian's kernels to boot
     #[arg(long, default_value = "6.1")]
     kernel: Series,
+    /// The guest's architecture
+    #[arg(long, default_value = Arch::HOST.name())]
+    arch: Arch,
     /// Run every test that needs no API server
     #[arg(long, conflicts_with = "filter")]
     all: bool,
     /// Of the scenarios, run only those that need a feature which many kernels lack
     #[arg(long, conflicts_with_all = ["filter", "all"])]
     rare: bool,
+    /// Of the scenarios, run those of the main job, on every pod network
+    #[arg(long, conflicts_with_all = ["filter", "all", "rare"])]
+    main_job: bool,
     /// Arguments for the test programs, such as --list
     #[arg(last = true)]
     arguments: Vec<String>,
 }
 
+/// What QEMU emulates, and the guest's names for its two serial ports.
+struct Machine {
+    model: &'static str,
+    cpu: &'static str,
+    console: &'static str,
+    status_port: &'static str,
+}
+
+impl Machine {
+    /// A newer CPU makes the guest choose instructions that are slow to emulate.
+    fn of(arch: Arch) -> Self {
+        match arch {
+            Arch::Amd64 => {
+                Self { model: "pc", cpu: "Nehalem", console: "ttyS0", status_port: "ttyS1" }
+            }
+            Arch::Arm64 => {
+                Self { model: "virt", cpu: "neoverse-n1", console: "ttyAMA0", status_port: "ttyS0" }
+            }
+        }
+    }
+}
+
 pub fn run(options: &Options) -> Result<()> {
-    ensure!(cfg!(target_arch = "x86_64"), "the guest runs this machine's binaries on x86-64");
+    let arch = options.arch;
     setup::compiler()?;
     setup::packages(&[setup::SYSTEM_TOOLS, TOOLS].concat())?;
-    let kernel = Kernel::fetch(options.kernel)?;
-    let mut qemu = qemu::command(if options.all { "8h" } else { "1h" })?;
-    build::debug()?;
-    released::build()?;
-    let script = script(options, &kernel, &test_programs()?);
+    let kernel = Kernel::fetch(options.kernel, arch)?;
+    let mut qemu = qemu::command(arch, if options.all { "8h" } else { "1h" })?;
+    let (userland, agent) = if arch == Arch::HOST {
+        build::debug()?;
+        released::build()?;
+        (None, None)
+    } else {
+        (Some(userland::fetch(arch)?), Some(build::release_for(arch)?))
+    };
+    let script = script(options, &kernel, agent.as_deref(), &test_programs(arch)?);
 
     let scratch = tempfile::tempdir()?;
-    let (initramfs, status) =
-        (initramfs(scratch.path(), &kernel, &script)?, scratch.path().join("status"));
+    let initramfs = initramfs(scratch.path(), &kernel, userland.as_deref(), &script)?;
+    let status = scratch.path().join("status");
     step(format_args!("Booting Linux {}", kernel.release));
-    // A newer model makes the guest choose instructions that are slow to emulate.
-    qemu.args(["-accel", "tcg", "-cpu", "Nehalem", "-smp", "2", "-m", "2G"])
+    let Machine { model, cpu, console, .. } = Machine::of(arch);
+    qemu.args(["-accel", "tcg", "-machine", model, "-cpu", cpu, "-smp", "2", "-m", "2G"])
         .args(["-nodefaults", "-nic", "none", "-display", "none", "-no-reboot"])
         .args(["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"])
-        .args(["-serial", "stdio", "-serial", &format!("file:{}", status.display())])
-        .args(["-append", "console=ttyS0 quiet oops=panic panic=-1 mitigations=off cryptomgr.notests no_timer_check"])
+        .args(["-serial", "stdio", "-device", "pci-serial,chardev=status"])
+        .args(["-chardev", &format!("file,id=status,path={}", status.display())])
+        .args(["-append", &format!("console={console} quiet oops=panic panic=-1 mitigations=off cryptomgr.notests no_timer_check")])
         .args([Path::new("-kernel"), &kernel.image(), Path::new("-initrd"), &initramfs])
         .stdin(Stdio::null())
         .run()?;
@@ -72,16 +110,17 @@ pub fn run(options: &Options) -> Result<()> {
 }
 
 /// Builds the tests, and returns those that use the kernel.
-fn test_programs() -> Result<Vec<PathBuf>> {
+fn test_programs(arch: Arch) -> Result<Vec<PathBuf>> {
     step("Building the tests");
-    let messages = cargo()
-        .args(["test", "--workspace", "--no-run", "--message-format=json-render-diagnostics"])
-        .args(["--test", "*"])
-        .read()?;
+    let mut cargo = cargo();
+    cargo.args(["test", "--workspace", "--no-run", "--message-format=json-render-diagnostics"]);
+    cargo.args(["handoff", "packets", "scenarios"].map(|name| format!("--test={name}")));
+    if arch != Arch::HOST {
+        arch.target(&mut cargo)?;
+    }
+    let messages = cargo.read()?;
     let artifacts = messages.lines().filter_map(|line| line.parse::<Value>().ok());
-    let tests = artifacts.filter(|artifact| {
-        matches!(artifact["target"]["name"].as_str(), Some("handoff" | "packets" | "scenarios"))
-    });
+    let tests = artifacts.filter(|artifact| artifact["profile"]["test"] == true);
     let mut programs =
         Vec::from_iter(tests.filter_map(|test| Some(PathBuf::from(test["executable"].as_str()?))));
     ensure!(!programs.is_empty(), "cargo named no test programs");
@@ -94,7 +133,12 @@ fn quoted(word: impl AsRef<std::ffi::OsStr>) -> String {
 }
 
 /// What the guest runs once its root is mounted.
-fn script(options: &Options, kernel: &Kernel, programs: &[PathBuf]) -> String {
+fn script(
+    options: &Options,
+    kernel: &Kernel,
+    agent: Option<&Path>,
+    programs: &[PathBuf],
+) -> String {
     let mut variables = Vec::from_iter(
         std::env::vars_os()
             .filter(|(name, _)| name.to_string_lossy().starts_with("SLUICE_") || name == "PATH"),
@@ -103,13 +147,17 @@ fn script(options: &Options, kernel: &Kernel, programs: &[PathBuf]) -> String {
         variables.push((name.into(), value.into()))
     };
     set("KERNEL", &kernel.directory);
+    set("STATUS_PORT", &Machine::of(options.arch).status_port);
+    agent.inspect(|agent| set("SLUICE_BIN", agent));
     set("WORKSPACE", &root());
     set("SLUICE_CACHE", &tools::cache());
     set("SLUICE_TEST_STORE", &"files");
     set("SLUICE_TEST_SLOWDOWN", &SLOWDOWN.to_string());
     let mut arguments = Vec::from_iter(options.filter.iter().chain(&options.arguments).map(quoted));
     if !options.all && options.filter.is_none() {
-        set("SLUICE_TEST_KERNEL_SET", &if options.rare { "rare" } else { "default" });
+        let chosen =
+            [(options.rare, "rare"), (options.main_job, "main_job")].into_iter().find(|it| it.0);
+        set("SLUICE_TEST_KERNEL_SET", &chosen.map_or("default", |it| it.1));
         // These fill large tables, which takes minutes under emulation.
         arguments.push("--skip 28_000_flows --skip million_flows".into());
     }
@@ -127,13 +175,23 @@ fn script(options: &Options, kernel: &Kernel, programs: &[PathBuf]) -> String {
     )
 }
 
-fn initramfs(scratch: &Path, kernel: &Kernel, script: &str) -> Result<PathBuf> {
+fn initramfs(
+    scratch: &Path,
+    kernel: &Kernel,
+    userland: Option<&Path>,
+    script: &str,
+) -> Result<PathBuf> {
     let (tree, archive) = (scratch.join("tree"), scratch.join("initramfs"));
     fs::create_dir_all(tree.join("modules"))?;
-    let busybox = tools::find("busybox").context("busybox is missing")?;
-    let is_dynamic = Command::new("ldd").arg(&busybox).output()?.status.success();
-    ensure!(!is_dynamic, "{} is linked dynamically; install busybox-static", busybox.display());
-    fs::copy(&busybox, tree.join("busybox"))?;
+    if let Some(userland) = userland {
+        fs::copy(userland.join("bin/busybox"), tree.join("busybox"))?;
+        symlink(Path::new("/host").join(userland.strip_prefix("/")?), tree.join("userland"))?;
+    } else {
+        let busybox = tools::find("busybox").context("busybox is missing")?;
+        let is_dynamic = Command::new("ldd").arg(&busybox).output()?.status.success();
+        ensure!(!is_dynamic, "{} is linked dynamically; install busybox-static", busybox.display());
+        fs::copy(&busybox, tree.join("busybox"))?;
+    }
     for (position, module) in
         kernel.modules(&["virtio_pci", "9pnet_virtio", "9p"])?.iter().enumerate()
     {
@@ -148,7 +206,7 @@ fn initramfs(scratch: &Path, kernel: &Kernel, script: &str) -> Result<PathBuf> {
     fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
     Command::new("sh")
         .current_dir(tree)
-        .args(["-c", "find . | ./busybox cpio -o -H newc"])
+        .args(["-c", "find . | busybox cpio -o -H newc"])
         .finish(fs::File::create(&archive)?.into())?;
     Ok(archive)
 }
