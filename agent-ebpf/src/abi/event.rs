@@ -101,11 +101,21 @@ events! {
         ExemptFallback = "exempt_fallback", "Nothing on the node listens on an exempt ClusterIP, so its Service took the flow.";
     }
     Drop {
-        NoRoute = "no_route", "The host's packet was translated as it left, and no route leads to its backend.";
-        TooBig = "too_big", "The host's packet is too big for the route to its backend; the host is told that route's MTU.";
+        NoRoute = "no_route", "No route leads on for a packet that uses the tunnel, or for the host's that was translated as it left.";
+        TooBig = "too_big", "A packet is too big for the tunnel, or the host's for the route to its backend; its sender is told the MTU.";
     }
     Notice {
         MeterLost = "meter_lost", "A packet or a connection was not measured, because too many backends are busy.";
+        TunnelFallback = "tunnel_fallback", "A flow that should keep its client's address got an SNAT, because the backend's node has answered no probe.";
+        BackendEjected = "backend_ejected", "A backend was left out for a while, because its handshakes fail.";
+        LoadLost = "load_lost", "A connection was not counted for its backend, because too many backends are watched.";
+    }
+    Translation {
+        TunnelOut = "tunnel_out", "A packet was sent to another node in the tunnel.";
+        TunnelIn = "tunnel_in", "A packet was taken out of the tunnel.";
+    }
+    Drop {
+        TunnelRefused = "tunnel_refused", "A Node's packet in the tunnel is malformed, or names no frontend, backend or flow of this node.";
     }
 }
 

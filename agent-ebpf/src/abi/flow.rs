@@ -9,7 +9,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Addr, Direction, Endpoint, Port, PortId, Proto, Tick, Tuple};
+use super::{Addr, Direction, Endpoint, Port, PortId, Proto, Tick, TunnelFlags, Tuple};
 
 super::macros::choice! {
     /// Why a flow has a record, or why it has an SNAT.
@@ -69,6 +69,10 @@ super::macros::flags! {
         FROM_HOST = 16,
         /// The fast path takes most of its packets past it, so its sequence numbers are out of date.
         LIBERAL = 32,
+        /// Its packets go untranslated to the backend's node, in the tunnel.
+        FORWARDED = 64,
+        /// Its backend is here, and its requests may come in the tunnel.
+        TUNNEL_END = 128,
     }
 }
 
@@ -117,11 +121,24 @@ impl Sender {
 pub struct Status(pub u64);
 
 impl Status {
+    const LIFE: u64 = 0x7f;
+    const COUNTED: u64 = 1 << 7;
     const SHARED_PORT: u64 = 1 << 15;
 
     #[inline(always)]
     pub fn life(self) -> Life {
-        Life(self.0 as u8)
+        Life((self.0 & Self::LIFE) as u8)
+    }
+
+    /// Whether it is among its backend's open connections in `loads`.
+    #[inline(always)]
+    pub fn is_counted(self) -> bool {
+        self.0 & Self::COUNTED != 0
+    }
+
+    #[inline(always)]
+    pub fn with_counted(self, is_counted: bool) -> Self {
+        Self(self.0 & !Self::COUNTED | if is_counted { Self::COUNTED } else { 0 })
     }
 
     #[inline(always)]
@@ -165,7 +182,7 @@ impl Status {
 
     #[inline(always)]
     pub fn with_life(self, life: Life) -> Self {
-        Self(self.0 & !0xff | u64::from(life.0))
+        Self(self.0 & !Self::LIFE | u64::from(life.0))
     }
 
     #[inline(always)]
@@ -210,6 +227,7 @@ pub struct Flow {
     pub frontend: Addr,
     /// The same as `frontend`, unless this is a Service flow.
     pub backend: Addr,
+    /// Or the node at the other end of the tunnel, which no flow with an SNAT uses.
     pub snat: Addr,
     pub client_port: Port,
     /// The client's port after ingress. It differs only if another flow had the same routed tuple.
@@ -227,12 +245,13 @@ pub struct Flow {
     pub progress: [Progress; 2],
     /// By [`Sender`].
     pub sent: [Sent; 2],
-    /// The low bits of the jiffy in which a datagram flow's backend was last checked.
+    /// The low bits of the jiffy in which a datagram flow's backend was last checked. For TCP, those of the
+    /// sequence number after the last reply that took the tunnel.
     pub checked: u16,
     pub proto: Proto,
     pub kind: FlowKind,
     pub flags: FlowFlags,
-    pub padding: u8,
+    pub tunnel: TunnelFlags,
 }
 
 const _: () = assert!(size_of::<Flow>() == 128);
@@ -338,6 +357,13 @@ impl Flow {
     #[inline(always)]
     pub fn backend(&self) -> Endpoint {
         Endpoint::new(self.backend, self.backend_port, self.proto)
+    }
+
+    /// The node at the other end of the tunnel, if the flow uses it.
+    pub fn peer(&self) -> Option<Addr> {
+        let is_used =
+            self.flags.contains(FlowFlags::FORWARDED) || self.tunnel.contains(TunnelFlags::ARRIVED);
+        is_used.then_some(self.snat)
     }
 
     /// Whose share of the table it counts against: the client's address, or for an external client what it dialled.

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Addr, Endpoint, Flow, Port, Tick, Tuple, prefilter::spread};
+use super::{Addr, Endpoint, Flow, LoadKey, Port, PortId, Tick, Tuple, prefilter::spread};
 
 /// A keyed hash of a tuple, never zero. Unlike whole tuples, such keys keep the table and the queue small. A record
 /// holds its tuples, so a collision is noticed.
@@ -59,6 +59,11 @@ impl FlowSecret {
         let difference = from.wrapping_sub(to);
         let excess = difference & ((difference as i64) >> 63) as u64;
         self.key(to.wrapping_add(excess), from.wrapping_sub(excess), tuple.proto.0)
+    }
+
+    #[inline(always)]
+    pub fn load_key(&self, port: PortId, backend: &Addr, backend_port: Port) -> LoadKey {
+        LoadKey(self.hash(backend, backend_port).wrapping_add(port.0))
     }
 
     /// The two cells of `flow_holders` that count a holder's flows.

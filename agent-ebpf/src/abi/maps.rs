@@ -57,6 +57,10 @@ declare! {
         targets: Hash<Endpoint, Exposure, 2> = Backends, prefiltered::<Endpoint>();
         /// The slots of each backend set. Packets see a write here at once.
         backends: Hash<BackendKey, Endpoint> = Backends, with_grace();
+        /// The tables of the sets that ask for Maglev.
+        maglev: Hash<MaglevKey, MaglevPage> = Frontends(0), with_grace(), version(2);
+        /// The address of each remote backend's Node, for the Services that ask for the tunnel.
+        backend_nodes: Hash<Addr, Addr> = Frontends(0), version(2);
         frontends: Hash<Endpoint, Frontend> = Frontends(0);
         /// Services' addresses, and the node's own.
         addresses: Hash<Addr, AddressRoles, 7> = Frontends(1 << 12), prefiltered::<Addr>();
@@ -91,6 +95,11 @@ declare! {
         meters: Hash<MemberKey, Meter> = Exactly(1 << 14), version(2);
         /// By flow key or socket cookie.
         handshakes: Lru<u64, Handshake> = Exactly(1 << 12), version(2);
+        tunnel: Array<u32, TunnelSettings> = Exactly(1), version(2);
+        /// The addresses from which the tunnel's packets are accepted.
+        tunnel_peers: Hash<Addr, TunnelPeer> = AtMost(1 << 14), version(2);
+        /// Open connections that are not in `loads`, because they are older than their Service's wish for it.
+        older_connections: Hash<LoadKey, u64> = AtMost(1 << 12), version(2);
     }
 
     for_program_maps: Programs {
@@ -101,6 +110,11 @@ declare! {
         /// Connected UDP sockets' peers again, by socket cookie: the agent cannot list UDP sockets' storage.
         udp_peers: Hash<u64, Peer> = AtMost(1 << 14);
         datagram_peers: SocketStorage<i32, DatagramPeers> = Exactly(0);
+        /// The sockets that count in `loads`.
+        watched_sockets: SocketStorage<i32, Peer> = Exactly(0), version(2);
+        /// The programs add rows to these two, and the agent removes them.
+        loads: Hash<LoadKey, Load> = AtMost(1 << 14), version(2);
+        ejections: Hash<PortId, Ejections> = AtMost(1 << 12), version(2);
         /// By [`Event`].
         counters: PerCpu<u32, u64> = Exactly(Event::MOST);
         /// New connections to each Service port. The agent adds and removes the keys.

@@ -1,6 +1,7 @@
 //! The maps, with their keys and values. They outlive the agent as pinned maps, so each layout has a version.
 
 mod addr;
+mod balance;
 mod event;
 mod fast_path;
 mod flow;
@@ -16,9 +17,11 @@ mod range;
 mod service;
 mod spec;
 mod time;
+mod tunnel;
 mod tuple;
 
 pub use addr::{Addr, Endpoint, PerFamily, Port, Prefix, Proto};
+pub use balance::{Balancing, Ejections, Load, LoadKey, MaglevKey, MaglevPage};
 pub use event::{Event, EventClass, Hook, TraceFilter, TraceRecord};
 pub use fast_path::{Bypass, FastPathGate, Hop, LiberalRequest, Ready};
 pub use flow::{Flow, FlowFlags, FlowKind, Life, Progress, Sender, Sent, Snat, Status};
@@ -41,4 +44,5 @@ pub use service::{
 };
 pub use spec::{Capacity, MapSpec, Owner};
 pub use time::{Tick, Ticks};
-pub use tuple::{Direction, Fragment, FragmentKey, Tuple};
+pub use tunnel::{TunnelFlags, TunnelHeader, TunnelKind, TunnelPeer, TunnelSettings};
+pub use tuple::{Detour, Direction, Fragment, FragmentKey, Tuple};

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Addr, Endpoint, Port, RangeKey, Tick, Ticks, prefilter::spread};
+use super::{Addr, Balancing, Endpoint, Port, RangeKey, Tick, Ticks, prefilter::spread};
 
 /// Names one port of one Service in one family, for as long as the Service exists. Zero is none.
 #[repr(transparent)]
@@ -65,7 +65,8 @@ pub struct Frontend {
     /// The timeout of ClientIP affinity; zero is none.
     pub affinity: Ticks,
     pub flags: FrontendFlags,
-    pub padding: [u8; 3],
+    pub balancing: Balancing,
+    pub padding: [u8; 2],
 }
 
 #[repr(C)]

@@ -125,6 +125,17 @@ pub struct Fragment {
     pub src: Addr,
     pub dst: Addr,
     pub seen: Tick,
-    /// Nonzero if the programs routed it themselves.
-    pub is_rerouted: u32,
+    pub detour: Detour,
+    pub padding: [u8; 3],
+}
+
+super::macros::choice! {
+    /// How a first fragment left, if not by the kernel's routing.
+    Detour {
+        NONE = 0,
+        /// The programs routed it themselves.
+        ROUTE = 1,
+        /// It took the tunnel, whose other end is in [`Fragment::dst`].
+        TUNNEL = 2,
+    }
 }

@@ -26,7 +26,7 @@ pub enum Decision {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HostSocket {
     None,
-    ConnectedUdp,
+    Connected,
     Other,
 }
 
@@ -55,7 +55,7 @@ pub fn decide(
                 }
             } else if dialled.proto == Proto::UDP
                 && roles.contains(AddressRoles::HOST)
-                && host_socket() == HostSocket::ConnectedUdp
+                && host_socket() == HostSocket::Connected
             {
                 // The host was using the port before the Service took it.
                 return Decision::Pass;

@@ -21,6 +21,12 @@ pub trait Lookup: Copy {
     /// The class of the longest range that holds `addr`.
     fn range(self, addr: &Addr) -> DestinationClass;
 
+    /// Copies the address of a remote backend's Node.
+    fn backend_node(self, backend: &Addr, found: &mut Addr) -> bool;
+
+    /// Whether the Node that has this address answers probes. `None` if no other Node has it.
+    fn peer_answers(self, addr: &Addr) -> Option<bool>;
+
     /// Looks at a link where it lies, because the programs' stack is small.
     fn link<T: Default>(self, ifindex: u32, look: impl FnOnce(&Link) -> T) -> T;
 

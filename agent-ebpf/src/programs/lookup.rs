@@ -62,6 +62,16 @@ impl Lookup for Maps {
     }
 
     #[inline(always)]
+    fn backend_node(self, backend: &Addr, found: &mut Addr) -> bool {
+        maps::backend_nodes.at(backend).map(|node| *found = node.get()).is_some()
+    }
+
+    #[inline(always)]
+    fn peer_answers(self, addr: &Addr) -> Option<bool> {
+        maps::tunnel_peers.at(addr).map(|peer| peer.get().answers != 0)
+    }
+
+    #[inline(always)]
     fn link<T: Default>(self, ifindex: u32, look: impl FnOnce(&Link) -> T) -> T {
         maps::links.at(&ifindex).map_or_else(T::default, |link| link.read(look))
     }

@@ -11,6 +11,7 @@ mod backend;
 mod fast_path;
 mod flows;
 mod kernel;
+mod load;
 mod lookup;
 mod maps;
 mod meter;
@@ -18,15 +19,16 @@ mod observe;
 mod packet;
 mod socket;
 mod tc;
+mod tunnel;
 
 use aya_ebpf::{
-    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, classifier},
-    programs::{SkBuffContext, SockAddrContext, SockContext, TcContext},
+    macros::{cgroup_skb, cgroup_sock, cgroup_sock_addr, classifier, sock_ops},
+    programs::{SkBuffContext, SockAddrContext, SockContext, SockOpsContext, TcContext},
 };
 use sluice_ebpf::{Hook, Sender};
 
 use crate::{
-    kernel::{Skb, SocketCall},
+    kernel::{Skb, SocketCall, TcpEvent},
     packet::Framing,
 };
 
@@ -34,6 +36,7 @@ use crate::{
 macro_rules! tc_programs {
     ($($slot:literal $name:ident, $switch:ident: $hook:ident, $framing:ident;)*) => {$(
         #[classifier]
+        #[inline(always)]
         fn $name(ctx: TcContext) -> i32 {
             tc::run(Skb::new(&ctx), Hook::$hook, Framing::$framing).0
         }
@@ -88,6 +91,12 @@ fn sock_release(ctx: SockContext) -> i32 {
     if let Some(cookie) = kernel::udp_cookie(&ctx) {
         socket::forget(cookie);
     }
+    1
+}
+
+#[sock_ops]
+fn tcp_states(ctx: SockOpsContext) -> u32 {
+    load::sockets::follow(&TcpEvent(&ctx));
     1
 }
 

@@ -4,8 +4,8 @@
 
 use bytemuck::Zeroable;
 use sluice_ebpf::{
-    Addr, Config, DatagramPeers, Endpoint, Event, Frontend, Hook, Membership, Options, Peer, Port,
-    Proto, TraceRecord,
+    Addr, Balancing, Config, DatagramPeers, Endpoint, Event, Frontend, Hook, Membership, Options,
+    Peer, Port, Proto, TraceRecord,
     policy::{
         Lookup,
         socket::{self as policy, Caller, Decision},
@@ -31,6 +31,9 @@ pub fn connect<const V6: bool>(call: SocketCall<V6>) -> bool {
     // A UDP socket can connect again and again.
     if let Some(previous) = call.storage(&maps::socket_peers, false) {
         previous.set(Peer::zeroed());
+        if let Some(watched) = call.storage(&maps::watched_sockets, false) {
+            watched.set(Peer::zeroed());
+        }
     }
     if !resolve(call, &mut peer) {
         return true;
@@ -195,7 +198,7 @@ fn resolve<const V6: bool>(call: SocketCall<V6>, peer: &mut Peer) -> bool {
             Decision::Leave(_) => return false,
             Decision::Stop(reason) => Err(reason),
             Decision::Translate => {
-                backend::choose(&frontend, &frontend.internal, &client, &mut peer.backend)
+                backend::choose(&frontend, &frontend.internal, &client, Port(0), &mut peer.backend)
             }
         };
     peer.port = frontend.port;
@@ -212,6 +215,12 @@ fn resolve<const V6: bool>(call: SocketCall<V6>, peer: &mut Peer) -> bool {
             return false;
         }
         observe::count_connection(config, &peer.port);
+        if frontend.balancing.intersects(Balancing::WATCHED)
+            && peer.frontend.proto == Proto::TCP
+            && let Some(watched) = call.storage(&maps::watched_sockets, true)
+        {
+            watched.set(*peer);
+        }
     }
     if (is_refused || event == Event::Socket) && peer.port.0 != 0 && meter::is_on() {
         meter::sockets::opened(peer, is_refused);

@@ -90,6 +90,16 @@ impl Collector for DataplaneCollector {
             .encode_descriptor("sluice_fast_path_enabled", help, None, Gauge)?
             .encode_gauge(&i64::from(is_open.unwrap_or(false)))?;
 
+        let help = "Backends that outlier detection leaves out now.";
+        encoder
+            .encode_descriptor("sluice_ejected_backends", help, None, Gauge)?
+            .encode_gauge(&(self.maps.ejected().map_or(0, |it| it.len()) as i64))?;
+        let peers = ["answering", "silent"]
+            .into_iter()
+            .zip(self.maps.tunnel_peer_counts().unwrap_or_default());
+        let help = "Addresses of Nodes with backends that the tunnel should lead to.";
+        series(&mut encoder, ("sluice_tunnel_peers", Gauge, help), "state", peers)?;
+
         let mut affinity = 0;
         let _ = self.maps.affinity.scan(|_, _| {
             affinity += 1;

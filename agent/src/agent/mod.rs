@@ -1,5 +1,6 @@
 //! `sluice run`: starts the parts, and feeds what they notice to the reconciler.
 
+mod balancer;
 mod collector;
 mod engine;
 mod fast_path;

@@ -232,6 +232,7 @@ impl NodeSync {
             allowed_external_ips: settings.allowed_external_ips.clone(),
             exempt_addresses: settings.exempt_addresses.clone(),
             nodeport_source_ranges: settings.nodeport_source_ranges.clone(),
+            balancer: settings.balancer,
         }
     }
 

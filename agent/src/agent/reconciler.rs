@@ -11,6 +11,7 @@ use sluice_ebpf::Options;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::{
+    balancer::Balancer,
     collector::DataplaneCollector,
     fast_path::Gate,
     keeper::{self, HookReport, HookRequest, Report, Request},
@@ -58,6 +59,7 @@ pub struct Reconciler {
     node: NodeSync,
     services: ServiceSync,
     status: ServiceStatus,
+    balancer: Balancer,
     pods: PodSync,
     batching: Batching,
     room: Room,
@@ -134,6 +136,7 @@ impl Reconciler {
             node,
             services: ServiceSync::new(writer, options.limits),
             status,
+            balancer: Balancer::start(shared, &maps, options.cgroup_root.clone())?,
             pods: PodSync::new(shared, options.cgroup_root),
             batching,
             room: Room::new(shared, room),
@@ -181,7 +184,10 @@ impl Reconciler {
         let inputs = match kind {
             _ if !was_listed && self.is_listed() => Inputs::LISTS,
             // The topology is not derived again for each part of the first list.
-            Kind::Node if was_listed => Inputs::NODES,
+            Kind::Node if was_listed => {
+                self.changes.services.extend(self.balancer.forwarded());
+                Inputs::NODES
+            }
             Kind::Pod => Inputs::PODS,
             Kind::ServiceCidr => Inputs::SERVICE_CIDRS,
             // `self.changes` names the Services to write.
@@ -369,6 +375,9 @@ impl Reconciler {
                     let _ = self.udp_sockets.send(());
                 }
             }
+            Step::Peers => {
+                self.balancer.nodes_changed(&self.cluster, &self.shared.settings.node_name)
+            }
             Step::SyncMetrics => self.record_sync(pass.started),
             Step::Routes => {
                 self.network_pace.run(|| self.pods.sync_routes(pass.kernel, &self.cluster))
@@ -400,7 +409,9 @@ impl Reconciler {
             &self.node.surroundings(cluster),
             take(&mut self.changes.services),
             |name, plan| {
-                status.planned(name, cluster.services.get(name).map(|service| &service.uid), plan)
+                let uid = cluster.services.get(name).map(|service| &service.uid);
+                self.balancer.planned(name, uid, &plan.rows);
+                status.planned(name, uid, plan)
             },
             |problem| self.shared.reporter.report(problem),
         );

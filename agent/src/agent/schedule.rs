@@ -74,6 +74,7 @@ pub enum Step {
     Services,
     Sweep,
     UdpSockets,
+    Peers,
     SyncMetrics,
     Routes,
     ForgetCgroups,
@@ -160,6 +161,7 @@ pub const RULES: &[Rule] = {
         // A sweep would remove the node's adopted addresses if this run had not written them again.
         Rule::new(Sweep, &[I::PASS]).after(&[Addresses]).with_service_maps(),
         Rule::new(UdpSockets, &[I::PASS]).phases(&[Serving]),
+        Rule::new(Peers, &[I::NODES]).phases(&[Serving]).after(&[Config, Services]),
         Rule::new(SyncMetrics, &[I::PASS]).after(&[Services]),
         Rule::new(Routes, &[I::NETWORK, I::NODES, I::PODS, I::AUDIT]).lists(All),
         Rule::new(ForgetCgroups, &[I::AUDIT]),

@@ -1,7 +1,11 @@
 //! `sluice flows`: one row for each flow, and another for the SNAT of a flow that was opened without one. Then one
 //! for each socket that was sent straight to a backend, and for each direction that is on the fast path.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::Result;
 use bytemuck::Zeroable;
@@ -67,6 +71,8 @@ struct FlowRow {
     state: &'static str,
     engine: &'static str,
     from_outside: bool,
+    /// The node at the other end, if the flow uses the tunnel.
+    tunnel: Option<IpAddr>,
     /// A socket has neither.
     age_seconds: Option<u64>,
     expires_in_seconds: Option<u64>,
@@ -92,7 +98,8 @@ impl Row for FlowRow {
             self.protocol,
             self.original.source,
             self.original.destination,
-            self.original.change(&self.translated),
+            self.original.change(&self.translated)
+                + &self.tunnel.map(|peer| format!(" via {peer}")).unwrap_or_default(),
             self.name,
             self.state,
             or_dash(self.age_seconds.map(Duration::from_secs).map(span)),
@@ -156,6 +163,7 @@ fn socket_rows(state: &State, filter: &Filter, ports: Option<&[PortId]>) -> Resu
             state: state_name(socket.state),
             engine: engine(false),
             from_outside: false,
+            tunnel: None,
             age_seconds: None,
             expires_in_seconds: None,
         }
@@ -188,7 +196,11 @@ fn list_records(
         for (kind, from, to) in at_ingress.into_iter().chain(at_egress) {
             if filter.admits(&[from.source(), from.destination(), to.source(), to.destination()]) {
                 listing.push(FlowRow {
-                    kind: word(kind),
+                    kind: if flow.flags.contains(FlowFlags::FORWARDED) {
+                        "forward".into()
+                    } else {
+                        word(kind)
+                    },
                     protocol: format!("{:?}", flow.proto),
                     original: Ends::of(&from),
                     translated: Ends::of(&to),
@@ -196,6 +208,7 @@ fn list_records(
                     state: state_name(flow.state()),
                     engine: engine(kind == flow.kind && flow.flags.contains(FlowFlags::HANDED_OFF)),
                     from_outside: flow.flags.contains(FlowFlags::EXTERNAL),
+                    tunnel: flow.peer().map(|peer| peer.ip()),
                     age_seconds: Some(seconds(now.since(flow.born))),
                     expires_in_seconds: Some(
                         seconds(timeout).saturating_sub(seconds(flow.idle(now))),
@@ -234,6 +247,7 @@ fn list_bypasses(
             state: if from.proto == Proto::TCP { "established" } else { "stream" },
             engine: engine(false),
             from_outside: flow.flags.contains(FlowFlags::EXTERNAL),
+            tunnel: flow.peer().map(|peer| peer.ip()),
             age_seconds: Some(0),
             expires_in_seconds,
         })

@@ -72,6 +72,7 @@ impl ClusterArgs {
             allowed_external_ips: notes.allowed_external_ips.clone(),
             exempt_addresses: notes.exempt_addresses.clone(),
             nodeport_source_ranges: notes.nodeport_source_ranges.clone(),
+            balancer: notes.balancer,
         };
         Ok(Objects {
             cluster,

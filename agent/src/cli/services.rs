@@ -11,8 +11,9 @@ use super::{
     common::Common,
     filter::{Filter, service_ports},
     output::{Listing, Row, abridged, cells, joined},
-    state::{ServiceName, State, frontend_type, policy, seconds},
+    state::{ServiceName, State, balancer_notes, frontend_type, policy, seconds},
 };
+use crate::{model::Balancer, plan::balancer};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -44,6 +45,8 @@ struct FrontendRow {
     source_ranges: Vec<IpNet>,
     /// It admits no client. Otherwise an empty `source_ranges` admits all.
     closed: bool,
+    #[serde(flatten)]
+    balancer: Balancer,
     #[serde(skip)]
     most_shown: usize,
 }
@@ -52,6 +55,8 @@ struct FrontendRow {
 struct Backends {
     policy: &'static str,
     backends: Vec<SocketAddr>,
+    /// Those of them that outlier detection leaves out now.
+    ejected: Vec<SocketAddr>,
 }
 
 impl Row for FrontendRow {
@@ -74,7 +79,13 @@ impl Row for FrontendRow {
             }),
         ];
         let frontend = format!("{}/{}", self.frontend, self.protocol);
-        let notes = joined(notes.into_iter().flatten(), "; ");
+        let mut ejected = [&self.internal.ejected[..], &self.external.ejected].concat();
+        ejected.sort();
+        ejected.dedup();
+        let ejected = (!ejected.is_empty())
+            .then(|| format!("ejected: {}", abridged(&ejected, self.most_shown, ",")));
+        let wishes = balancer_notes(self.balancer).map(String::from);
+        let notes = joined(notes.into_iter().flatten().chain(wishes).chain(ejected), "; ");
         cells![self.name, self.r#type, frontend, list(&self.internal), notes]
     }
 
@@ -97,9 +108,14 @@ pub fn run(args: &Args) -> Result<()> {
         if !args.filter.admits(&[&[key], &inside[..], &outside[..]].concat()) {
             return Ok(());
         }
-        let backends = |set: &BackendSet, list: &[Endpoint]| Backends {
-            policy: policy(set),
-            backends: list.iter().map(Endpoint::socket_addr).collect(),
+        let backends = |set: &BackendSet, list: &[Endpoint]| {
+            let addresses = |list: &[Endpoint]| list.iter().map(Endpoint::socket_addr).collect();
+            let ejected = state.ejected(&frontend, set);
+            ejected.map(|ejected| Backends {
+                policy: policy(set),
+                backends: addresses(list),
+                ejected: addresses(&ejected),
+            })
         };
         let refuses = frontend.flags.intersects(FrontendFlags::REFUSE);
         rows.push(FrontendRow {
@@ -107,12 +123,13 @@ pub fn run(args: &Args) -> Result<()> {
             r#type: frontend_type(frontend.flags),
             protocol: format!("{:?}", key.proto),
             frontend: key.socket_addr(),
-            internal: backends(&frontend.internal, &inside),
-            external: backends(&frontend.external, &outside),
+            internal: backends(&frontend.internal, &inside)?,
+            external: backends(&frontend.external, &outside)?,
             without_backends: if refuses { "refused" } else { "dropped" },
             affinity_seconds: (frontend.affinity.0 != 0).then(|| seconds(frontend.affinity)),
             source_ranges: source_ranges.get(&frontend.sources).cloned().unwrap_or_default(),
             closed: frontend.sources.0 != 0 && !source_ranges.contains_key(&frontend.sources),
+            balancer: balancer::of_flags(frontend.balancing),
             most_shown: if ports.is_some() { usize::MAX } else { 3 },
         });
         Ok(())

@@ -6,14 +6,15 @@ use anyhow::{Context, Result, ensure};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use sluice_ebpf::{
-    BackendKey, BackendSet, Config, Endpoint, FrontendFlags, Membership, PortId, RangeKey, SetId,
-    Ticks,
+    BackendKey, BackendSet, Balancing, Config, Endpoint, Frontend, FrontendFlags, MemberKey,
+    Membership, PortId, RangeKey, SetId, Ticks,
 };
 
 use super::common::Common;
 use crate::{
     dataplane::{Maps, PinDir, cgroup, flows::now, sys},
     host::{Kernel, Namespaces},
+    model::{Algorithm, Balancer, Forwarding},
     plan::{fast_path::FastPath, notes::Notes},
 };
 
@@ -69,6 +70,18 @@ impl State {
     pub fn backends(&self, set: &BackendSet) -> io::Result<Vec<Endpoint>> {
         let slot = |slot| self.maps.backends.get(&BackendKey { set: set.id, slot }).transpose();
         (0..set.len.into()).filter_map(slot).collect()
+    }
+
+    /// Those of `set`, one of the frontend's two, that outlier detection leaves out now.
+    pub fn ejected(&self, frontend: &Frontend, set: &BackendSet) -> io::Result<Vec<Endpoint>> {
+        let mut ejected = Vec::new();
+        if frontend.balancing.contains(Balancing::OUTLIER_DETECTION) {
+            for backend in self.backends(set)? {
+                let load = self.maps.load_of(&MemberKey { port: frontend.port, backend })?;
+                ejected.extend(load.is_ejected(set.len, now()?).then_some(backend));
+            }
+        }
+        Ok(ejected)
     }
 
     pub fn source_ranges(&self) -> io::Result<HashMap<SetId, Vec<IpNet>>> {
@@ -141,4 +154,21 @@ pub fn frontend_type(flags: FrontendFlags) -> &'static str {
 
 pub fn policy(set: &BackendSet) -> &'static str {
     if set.membership == Membership::LOCAL { "Local" } else { "Cluster" }
+}
+
+/// What differs from a plain Service.
+pub fn balancer_notes(balancer: Balancer) -> impl Iterator<Item = &'static str> {
+    let forwarding = match balancer.forwarding {
+        Forwarding::Snat => None,
+        Forwarding::Direct => Some("forwarding direct"),
+        Forwarding::Tunnel => Some("forwarding tunnel"),
+    };
+    let algorithm = match balancer.algorithm {
+        Algorithm::Random => None,
+        Algorithm::Maglev => Some("maglev"),
+        Algorithm::LeastConnections => Some("least-connections"),
+    };
+    [forwarding, algorithm, balancer.outlier_detection.then_some("outlier detection")]
+        .into_iter()
+        .flatten()
 }

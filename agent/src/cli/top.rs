@@ -60,6 +60,8 @@ struct Row {
     /// `None` for a whole Service port, and for the connections that got no backend.
     backend: Option<SocketAddr>,
     open: u64,
+    /// The backends that outlier detection leaves out.
+    ejected: u64,
     new_per_second: f64,
     failed_per_second: f64,
     request_bytes_per_second: f64,
@@ -103,8 +105,9 @@ fn sample(state: &State, reader: &mut meter::Reader, service: Option<&str>) -> R
     let open = connections::count_open(&state.maps, &state.pod_namespaces()?)?;
     let ports = service.map(|name| service_ports(state, name)).transpose()?;
     let is_wanted = |port: &PortId| ports.as_ref().is_none_or(|ports| ports.contains(port));
-    let mut totals = BTreeMap::<_, (Meter, u64)>::new();
-    let mut add = |key: MemberKey, meter: &Meter, open: u64| {
+    let ejected = state.maps.ejected()?;
+    let mut totals = BTreeMap::<_, (Meter, u64, u64)>::new();
+    let mut add = |key: MemberKey, meter: &Meter, open: u64, is_ejected: bool| {
         if is_wanted(&key.port) {
             let backend =
                 Some(key.backend).filter(|&it| ports.is_some() && it != Endpoint::default());
@@ -113,23 +116,28 @@ fn sample(state: &State, reader: &mut meter::Reader, service: Option<&str>) -> R
                 .or_default();
             row.0.add(meter);
             row.1 += open;
+            row.2 += u64::from(is_ejected);
         }
     };
-    added.into_iter().for_each(|(key, meter)| add(key, &meter, 0));
-    open.into_iter().for_each(|(key, count)| add(key, &Meter::default(), count));
-    if ports.is_some() {
-        state.maps.members.scan(|key, _| {
-            add(key, &Meter::default(), 0);
-            true
+    added.into_iter().for_each(|(key, meter)| add(key, &meter, 0, false));
+    open.into_iter().for_each(|(key, count)| add(key, &Meter::default(), count, false));
+    if ports.is_some() || !ejected.is_empty() {
+        state.maps.members.try_scan(|key, _| {
+            let is_ejected = !ejected.is_empty() && ejected.contains(&state.maps.load_key(&key)?);
+            if ports.is_some() || is_ejected {
+                add(key, &Meter::default(), 0, is_ejected);
+            }
+            io::Result::Ok(())
         })?;
     }
     let mut totals = Vec::from_iter(totals);
-    totals.sort_by_key(|(_, (it, open))| Reverse((it.opened, it.failed, it.bytes, *open)));
+    totals.sort_by_key(|(_, (it, open, _))| Reverse((it.opened, it.failed, it.bytes, *open)));
     let rate = |count: u64| count as f64 / elapsed.as_secs_f64();
-    let row = |((name, backend), (meter, open)): (_, (Meter, _))| Row {
+    let row = |((name, backend), (meter, open, ejected)): (_, (Meter, _, _))| Row {
         name,
         backend,
         open,
+        ejected,
         new_per_second: rate(meter.opened),
         failed_per_second: rate(meter.failed),
         request_bytes_per_second: rate(meter.bytes[Sender::Client as usize]),
@@ -167,6 +175,11 @@ fn print(out: &mut (impl Write + IsTerminal), args: &Args, rows: &[Row]) -> io::
             or_dash(row.handshake_seconds.map(|seconds| format!("{:.2}ms", seconds * 1e3))),
         ]
     }));
+    if rows.iter().any(|row| row.ejected != 0) {
+        let column =
+            ["EJECTED".into()].into_iter().chain(rows.iter().map(|row| row.ejected.to_string()));
+        lines.iter_mut().zip(column).for_each(|(line, cell)| line.push(cell));
+    }
     if args.service.is_none() {
         lines.iter_mut().for_each(|line| drop(line.remove(1)));
     }

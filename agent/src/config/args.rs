@@ -148,6 +148,18 @@ pub(super) struct ServiceArgs {
     /// Which pods' TCP is translated at connect()
     #[arg(long, value_name = "MODE", default_value = "auto")]
     pub pod_socket_lb: PodSocketLb,
+    /// How outside clients reach other nodes' backends, without the annotation sluice.io/forwarding
+    #[arg(long, value_name = "MODE", default_value = "snat")]
+    pub forwarding: crate::model::Forwarding,
+    /// How backends are chosen, without the annotation sluice.io/algorithm
+    #[arg(long, value_name = "NAME", default_value = "random")]
+    pub algorithm: crate::model::Algorithm,
+    /// Leave out backends whose handshakes fail, without the annotation sluice.io/outlier-detection
+    #[arg(long, switch = true)]
+    pub outlier_detection: Option<bool>,
+    /// The UDP port of the tunnel between nodes; the same on all
+    #[arg(long, value_name = "PORT", default_value = "8476")]
+    pub tunnel_port: std::num::NonZeroU16,
 }
 
 #[derive(Args, Clone, Debug, PartialEq)]

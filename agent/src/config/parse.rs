@@ -63,6 +63,17 @@ pub fn boolean(text: &str) -> Result<bool> {
     }
 }
 
+/// One of a few words, in any case.
+pub fn word<T: clap::ValueEnum>(text: &str) -> Result<T> {
+    T::from_str(text, true).ok().with_context(|| {
+        let words = T::value_variants().iter().filter_map(T::to_possible_value);
+        format!(
+            "{text:?} is none of {}",
+            Vec::from_iter(words.map(|word| word.get_name().to_owned())).join(", ")
+        )
+    })
+}
+
 pub fn count(text: &str) -> Result<u32> {
     let number = text.trim().parse().ok();
     number.with_context(|| format!("{text:?} is not a whole number from 0 to {}", u32::MAX))

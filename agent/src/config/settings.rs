@@ -22,7 +22,7 @@ use super::{
     nodeport::{NodePortAddresses, nodeport_addresses},
     parse::{Listen, joined},
 };
-use crate::model::Family;
+use crate::model::{Balancer, Family};
 
 pub const HEALTHZ_PORT: u16 = 10256;
 pub const METRICS_PORT: u16 = 10249;
@@ -55,6 +55,9 @@ pub struct Settings {
     pub exempt_addresses: Vec<IpNet>,
     pub unallocated_addresses: UnallocatedAddresses,
     pub pod_socket_lb: PodSocketLb,
+    /// For Services without annotations.
+    pub balancer: Balancer,
+    pub tunnel_port: u16,
 
     pub masquerade: MasqueradeMode,
     pub non_masquerade_cidrs: Vec<IpNet>,
@@ -203,6 +206,12 @@ impl Settings {
             exempt_addresses: joined(services.exempt_addresses),
             unallocated_addresses: services.unallocated_addresses,
             pod_socket_lb: services.pod_socket_lb,
+            balancer: Balancer {
+                forwarding: services.forwarding,
+                algorithm: services.algorithm,
+                outlier_detection: services.outlier_detection.unwrap_or(false),
+            },
+            tunnel_port: services.tunnel_port.get(),
 
             masquerade: masq.masquerade,
             non_masquerade_cidrs,

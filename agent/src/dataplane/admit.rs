@@ -2,14 +2,15 @@
 //!
 //! Towards an address that is masqueraded, the programs reset a TCP segment that has no flow, unless it has one of the
 //! node's addresses by then. So a connection that an external client has with a pod, or with a balancer IP that netfilter
-//! translates, needs a flow before the programs start to act.
+//! translates, needs a flow before the programs start to act. Without one, a connection to a balancer IP could also be
+//! taken for one that another node was forwarding.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, Result};
 use sluice_ebpf::{
     Addr, AddressRoles, DestinationClass, Direction, Endpoint, Flow, FlowFlags, FlowKind,
-    FlowOpKind, FlowOpResult, Proto, RangeKey, Tuple,
+    FlowOpKind, FlowOpResult, FrontendFlags, Proto, RangeKey, Tuple,
 };
 
 use super::{Maps, Programs, flows};
@@ -52,13 +53,16 @@ fn inbound(tuple: &Tuple) -> Result<Flow> {
 }
 
 fn is_at_risk(maps: &Maps, (remote, near): crate::host::ctnetlink::Direction) -> bool {
+    let dialled = maps.frontends.get(&Endpoint::from_socket_addr(near, Proto::TCP));
+    let is_to_balancer =
+        matches!(dialled, Ok(Some(it)) if !it.flags.contains(FrontendFlags::CLUSTER_IP));
     let [remote, near] = [remote, near].map(|end| Addr::from(end.ip()));
     let is_nodes = |addr: &Addr| {
         let roles = maps.addresses.get(addr);
         addr.ip().is_loopback()
             || matches!(roles, Ok(Some(roles)) if roles.intersects(AddressRoles::HOST))
     };
-    matches!(maps.ranges.get(&RangeKey::host(remote)), Ok(Some(DestinationClass::MASQUERADED)))
-        && !is_nodes(&remote)
-        && !is_nodes(&near)
+    let is_masqueraded =
+        matches!(maps.ranges.get(&RangeKey::host(remote)), Ok(Some(DestinationClass::MASQUERADED)));
+    !is_nodes(&remote) && (is_to_balancer || (is_masqueraded && !is_nodes(&near)))
 }

@@ -1,12 +1,15 @@
 //! The connections to Services that are open now. The programs keep no list of those that they translate at
 //! `connect()`, since that would cost every connection. The kernel's lists of sockets stand in.
 
-use std::{collections::HashMap, io};
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+};
 
-use sluice_ebpf::{Endpoint, FlowState, MemberKey, Peer, Proto};
+use sluice_ebpf::{Endpoint, Flow, FlowState, MemberKey, Peer, Proto};
 
 use super::{
-    Maps,
+    Map, Maps,
     flows::now,
     sock_diag::{SockDiag, Socket, state},
 };
@@ -18,19 +21,27 @@ pub struct TranslatedSocket {
     pub peer: Peer,
     /// The state that a flow would have.
     pub state: FlowState,
+    cookie: u64,
+}
+
+/// With what each has in `storage`.
+fn tcp_sockets(storage: &Map<i32, Peer>, pods: &Namespaces) -> io::Result<Vec<Socket>> {
+    use state::*;
+    let list = || {
+        let states = [ESTABLISHED, SYN_SENT, FIN_WAIT_1, FIN_WAIT_2, CLOSE_WAIT];
+        SockDiag::open()?.list(Proto::TCP, &states, Some(storage))
+    };
+    let mut sockets = list()?;
+    for pod in &pods.others {
+        sockets.extend(pod.run(list)?);
+    }
+    Ok(sockets)
 }
 
 /// Those of the host and of `pods`.
 pub fn translated_sockets(maps: &Maps, pods: &Namespaces) -> io::Result<Vec<TranslatedSocket>> {
     use state::*;
-    let tcp = || {
-        let states = [ESTABLISHED, SYN_SENT, FIN_WAIT_1, FIN_WAIT_2, CLOSE_WAIT];
-        SockDiag::open()?.list(Proto::TCP, &states, Some(&maps.socket_peers))
-    };
-    let mut sockets = tcp()?;
-    for pod in &pods.others {
-        sockets.extend(pod.run(tcp)?);
-    }
+    let mut sockets = tcp_sockets(&maps.socket_peers, pods)?;
     // A kernel may be able to list TCP and not UDP.
     let udp = SockDiag::open()?.list(Proto::UDP, &[ESTABLISHED], None).unwrap_or_default();
     for socket in udp {
@@ -45,13 +56,36 @@ pub fn translated_sockets(maps: &Maps, pods: &Namespaces) -> io::Result<Vec<Tran
             _ => FlowState::CloseWait,
         };
         let is_refused = peer.backend.port == Peer::CLOSED_PORT;
-        (!is_refused).then(|| TranslatedSocket { client: socket.local(), peer, state })
+        (!is_refused).then(|| TranslatedSocket {
+            client: socket.local(),
+            peer,
+            state,
+            cookie: socket.cookie(),
+        })
     };
     Ok(sockets.into_iter().filter_map(translated).collect())
 }
 
 /// How many each backend has, on any path. It walks the flow table.
 pub fn count_open(maps: &Maps, pods: &Namespaces) -> io::Result<HashMap<MemberKey, u64>> {
+    count(maps, |_| true, translated_sockets(maps, pods)?)
+}
+
+/// The same, without those that the programs count in `loads`.
+pub fn count_unwatched(maps: &Maps, pods: &Namespaces) -> io::Result<HashMap<MemberKey, u64>> {
+    let mut sockets = translated_sockets(maps, pods)?;
+    let mut unwatched = tcp_sockets(&maps.watched_sockets, pods)?;
+    unwatched.retain(|socket| socket.stored.is_none());
+    let unwatched = HashSet::<_>::from_iter(unwatched.iter().map(Socket::cookie));
+    sockets.retain(|socket| unwatched.contains(&socket.cookie));
+    count(maps, |flow| !flow.status.is_counted(), sockets)
+}
+
+fn count(
+    maps: &Maps,
+    is_wanted: fn(&Flow) -> bool,
+    sockets: Vec<TranslatedSocket>,
+) -> io::Result<HashMap<MemberKey, u64>> {
     let (timeouts, now, mut open) = (maps.config.single()?.timeouts, now()?, HashMap::new());
     let mut count = |port, backend, state| {
         use FlowState::*;
@@ -60,13 +94,16 @@ pub fn count_open(maps: &Maps, pods: &Namespaces) -> io::Result<HashMap<MemberKe
         }
     };
     maps.flows.scan(|_, flow| {
-        if flow.service.0 != 0 && flow.status.is_alive() && flow.idle(now) < flow.timeout(&timeouts)
+        if flow.service.0 != 0
+            && is_wanted(&flow)
+            && flow.status.is_alive()
+            && flow.idle(now) < flow.timeout(&timeouts)
         {
             count(flow.service, flow.backend(), flow.state());
         }
         true
     })?;
-    for TranslatedSocket { peer, state, .. } in translated_sockets(maps, pods)? {
+    for TranslatedSocket { peer, state, .. } in sockets {
         count(peer.port, peer.backend, state);
     }
     Ok(open)

@@ -88,6 +88,13 @@ fn counters_are_only_appended() {
 /// An upgrade would start such a map empty, and lose what only the programs know.
 #[test]
 fn no_map_of_the_programs_has_changed_without_a_conversion() {
-    assert!(MAPS.iter().all(|map| map.owner != Owner::Programs || map.version == 1));
+    for map in MAPS.iter().filter(|map| map.owner == Owner::Programs) {
+        let earlier = recorded(map.version - 1);
+        assert!(
+            !earlier.lines().any(|line| line.split(' ').next() == Some(map.name)),
+            "{}",
+            map.name
+        );
+    }
     assert_eq!(MAPS.iter().map(|map| map.version).max(), Some(LAYOUT_VERSION));
 }

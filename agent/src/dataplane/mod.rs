@@ -1,6 +1,7 @@
 //! The kernel's side of sluice: maps, programs and attachments. aya's types stay in here.
 
 pub mod admit;
+mod balancer;
 pub mod cgroup;
 pub mod connections;
 pub mod flows;

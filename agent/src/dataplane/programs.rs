@@ -247,6 +247,7 @@ fn verify_and_pin(
             Program::SchedClassifier(program) => program.load(),
             Program::CgroupSockAddr(program) => program.load(),
             Program::CgroupSock(program) => program.load(),
+            Program::SockOps(program) => program.load(),
             _ => Err(ProgramError::UnexpectedProgramType),
         };
         loaded.map_err(|error| explain(name, error))?;
@@ -289,7 +290,8 @@ pub(super) fn explain(name: &str, error: ProgramError) -> anyhow::Error {
         return anyhow!(error).context(format!("cannot load the program {name}"));
     };
     let log = verifier_log.to_string();
-    let lines: Vec<_> = log.lines().collect();
+    // Newer kernels put a line of statistics for each function after the objection.
+    let lines: Vec<_> = log.lines().filter(|line| !line.starts_with("subprog ")).collect();
     let mut message =
         format!("the kernel refused the program {name} ({io_error}): {}", advice(Some(&io_error)));
     if !lines.is_empty() {

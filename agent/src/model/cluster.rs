@@ -8,7 +8,9 @@ use std::{
 
 use indexmap::IndexMap;
 
-use crate::model::{Family, Kind, Name, Node, Object, Pod, Service, ServiceCidr, Slice, Update};
+use crate::model::{
+    Family, Kind, Name, Node, NodeId, Object, Pod, Service, ServiceCidr, Slice, Update,
+};
 
 #[derive(Debug, Default)]
 pub struct Cluster {
@@ -16,6 +18,7 @@ pub struct Cluster {
     pub nodes: BTreeMap<Arc<str>, Node>,
     pub pods: HashMap<Name, Pod>,
     pub service_cidrs: BTreeMap<Arc<str>, ServiceCidr>,
+    node_names: HashMap<NodeId, Arc<str>>,
     slices: IndexMap<Name, Slice>,
     /// Kept apart from `services`, because a slice can arrive before its Service and outlive it.
     slices_by_service: HashMap<Name, Vec<Name>>,
@@ -37,6 +40,10 @@ impl Cluster {
     /// Whether a full list of this kind has ever been seen.
     pub fn has_listed(&self, kind: Kind) -> bool {
         self.listed.contains(&kind)
+    }
+
+    pub fn node(&self, id: NodeId) -> Option<&Node> {
+        self.nodes.get(self.node_names.get(&id)?)
     }
 
     pub fn slices_of(&self, service: &Name) -> impl Iterator<Item = &Slice> {
@@ -102,6 +109,7 @@ impl Cluster {
                 self.slices.insert(name, slice);
             }
             Object::Node(node) if self.nodes.get(&name.name) != Some(&node) => {
+                self.node_names.insert(NodeId::of(&name.name), name.name.clone());
                 self.nodes.insert(name.name, node);
             }
             Object::Pod(pod) if self.pods.get(&name) != Some(&pod) => {
@@ -134,7 +142,10 @@ impl Cluster {
                 changes.services.insert(service);
                 true
             }
-            Kind::Node => self.nodes.remove(&name.name).is_some(),
+            Kind::Node => {
+                self.node_names.remove(&NodeId::of(&name.name));
+                self.nodes.remove(&name.name).is_some()
+            }
             Kind::Pod => self.pods.remove(&name).is_some(),
             Kind::ServiceCidr => self.service_cidrs.remove(&name.name).is_some(),
         }

@@ -4,7 +4,7 @@ use std::{fmt, net::IpAddr, sync::Arc, time::SystemTime};
 
 use ipnet::IpNet;
 
-use super::Family;
+use super::{BalancerWishes, Family, NodeId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Protocol {
@@ -51,6 +51,7 @@ pub struct Service {
     /// The timeout of ClientIP affinity.
     pub affinity_seconds: Option<u32>,
     pub health_check_node_port: Option<u16>,
+    pub balancer: BalancerWishes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,6 +85,7 @@ pub struct Endpoint {
     pub addr: IpAddr,
     /// Its `nodeName` is this node's name.
     pub local: bool,
+    pub node: NodeId,
     pub ready: bool,
     pub serving: bool,
     pub terminating: bool,

@@ -3,12 +3,14 @@
 //! Ids are digests of what they name, so only the order of a set's slots depends on history, and that is read from the
 //! maps. A restart arrives at the rows that it finds, and writes nothing.
 
+pub mod balancer;
 mod claims;
 pub mod endpoints;
 pub mod engine;
 pub mod fast_path;
 mod frontends;
 mod keys;
+mod maglev;
 pub mod masquerade;
 pub mod node;
 pub mod notes;

@@ -13,7 +13,7 @@ use super::{engine::HandOffs, fast_path::FastPath};
 use crate::{
     config::{Limits, NatEngine, ObjectSource, Settings, Takeover},
     host::{Role, Topology},
-    model::Family,
+    model::{Balancer, Family},
 };
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -25,6 +25,8 @@ pub struct Notes {
     pub exempt_addresses: Vec<IpNet>,
     #[serde(default)]
     pub nodeport_source_ranges: Vec<IpNet>,
+    #[serde(default)]
+    pub balancer: Balancer,
     pub node_ips: Vec<IpAddr>,
     pub devices: Vec<String>,
     pub snat_addresses: Vec<IpAddr>,
@@ -85,6 +87,7 @@ impl Notes {
             allowed_external_ips: settings.allowed_external_ips.clone(),
             exempt_addresses: settings.exempt_addresses.clone(),
             nodeport_source_ranges: settings.nodeport_source_ranges.clone(),
+            balancer: settings.balancer,
             node_ips: settings.node_ips.clone(),
             devices: settings.devices.clone(),
             snat_addresses: settings.snat_addresses.clone(),

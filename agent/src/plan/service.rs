@@ -7,20 +7,25 @@ use std::{
 
 use ipnet::IpNet;
 use sluice_ebpf::{
-    Addr, AddressRoles, BackendKey, BackendSet, Endpoint, Exposure, Frontend, FrontendFlags,
-    HealthReport, MemberKey, Membership, Port, PortId, PortName, SetId, SourceKey, Ticks,
+    Addr, AddressRoles, BackendKey, BackendSet, Balancing, Endpoint, Exposure, Frontend,
+    FrontendFlags, HealthReport, MemberKey, Membership, Port, PortId, PortName, SetId, SourceKey,
+    Ticks,
 };
 
 use super::{
-    Claims, ServiceRows, Surroundings,
+    Claims, ServiceRows, Surroundings, balancer,
     endpoints::{self, Backend},
     frontends::{self, Complaint, MOST_ROWS},
     keys::{covers, id, proto, range_key},
+    maglev,
     sources::node_port_clients,
 };
 use crate::{
     model::Cluster,
-    model::{Family, Kind, Name, Problem, Protocol, Service, ServicePort, TrafficPolicy},
+    model::{
+        Algorithm, Balancer, Family, Kind, Name, Problem, Protocol, Service, ServicePort,
+        TrafficPolicy,
+    },
 };
 
 /// What health checks and metrics say about a Service in one family.
@@ -88,6 +93,8 @@ pub fn service(
     let mut planner = Planner {
         name,
         service,
+        cluster,
+        balancer: service.balancer.or(surroundings.balancer),
         claims,
         exempt: &surroundings.exempt_addresses,
         rows: ServiceRows::default(),
@@ -174,6 +181,8 @@ struct Sources {
 struct Planner<'a> {
     name: &'a Name,
     service: &'a Service,
+    cluster: &'a Cluster,
+    balancer: Balancer,
     claims: &'a Claims,
     exempt: &'a [IpNet],
     rows: ServiceRows,
@@ -238,6 +247,9 @@ impl Planner<'_> {
             .push((id, PortName::new(&format!("{}{separator}{}", self.name, port.name))));
 
         let is_exposed = keys.iter().any(|(_, kind)| *kind != FrontendFlags::CLUSTER_IP);
+        let (wanted, policy) = (self.balancer, self.service.external_policy);
+        let balancing = |kind| balancer::flags(wanted, kind, port.protocol, policy);
+        let forwards = keys.iter().any(|&(_, kind)| balancing(kind).contains(Balancing::FORWARD));
         let mut members = Vec::with_capacity(backends.len());
         self.rows.members.reserve(backends.len());
         self.rows.targets.reserve(backends.len());
@@ -251,9 +263,22 @@ impl Planner<'_> {
                 .targets
                 .push((endpoint, Exposure::INTERNAL | Exposure::EXTERNAL.when(is_exposed)));
             members.push((endpoint, backend.membership));
+            if forwards && let Some(node) = balancer::node_address(self.cluster, backend.endpoint) {
+                self.rows.backend_nodes.push((endpoint.addr, node.into()));
+            }
         }
 
-        let mut sets = Sets { port: id, members, made: Vec::new() };
+        let mut has_tables = wanted.algorithm == Algorithm::Maglev;
+        let mut unwanted = Balancing::empty();
+        if has_tables && members.len() > maglev::MOST_BACKENDS {
+            let message = format!(
+                "its backends are chosen at random, because Maglev takes at most {}; split the Service",
+                maglev::MOST_BACKENDS
+            );
+            self.complaints.push(("TooManyBackendsForMaglev", message));
+            (has_tables, unwanted) = (false, Balancing::MAGLEV);
+        }
+        let mut sets = Sets { port: id, members, has_tables, made: Vec::new() };
         let (internal, external) =
             (membership(self.service.internal_policy), membership(self.service.external_policy));
         for (key, kind) in keys {
@@ -289,7 +314,8 @@ impl Planner<'_> {
                 flags: kind
                     | FrontendFlags::REFUSE.when(refuse)
                     | FrontendFlags::EXEMPT.when(is_exempt),
-                padding: [0; 3],
+                balancing: balancing(kind) - unwanted,
+                padding: [0; 2],
             };
             self.rows.frontends.push((key, frontend));
         }
@@ -317,7 +343,10 @@ fn membership(policy: TrafficPolicy) -> Membership {
 /// The backend sets of one Service port, which its frontends share.
 struct Sets {
     port: PortId,
+    /// Sorted by address.
     members: Vec<(Endpoint, Membership)>,
+    /// Whether the sets get Maglev tables.
+    has_tables: bool,
     made: Vec<(Option<u16>, BackendSet)>,
 }
 
@@ -350,6 +379,9 @@ impl Sets {
         let (port, only) = (self.port.0.to_le_bytes(), only_port.unwrap_or(0).to_le_bytes());
         let id = SetId(id(&[&port, &[membership.bits()], &only]));
         let set = BackendSet { id, len: backends.len() as u32, membership, padding: [0; 3] };
+        if self.has_tables && backends.len() > 1 {
+            rows.maglev.extend(maglev::pages(id, &backends));
+        }
         rows.backends.extend(
             (0..).zip(backends).map(|(slot, backend)| (BackendKey { set: id, slot }, backend)),
         );

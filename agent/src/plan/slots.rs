@@ -1,11 +1,32 @@
 //! Which slot of its set each backend has.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use sluice_ebpf::{BackendKey, Endpoint};
 
-/// Reorders each set of `rows` so that as few slots as possible differ from what is `held`: a backend keeps its slot,
-/// unless the set has become too short for it.
-pub fn keep_slots(
+use super::ServiceRows;
+
+/// Reorders each set so that as few slots as possible differ from what is `held`. Maglev's tables follow their backends.
+pub fn keep_slots(rows: &mut ServiceRows, held: impl FnMut(&BackendKey) -> Option<Endpoint>) {
+    if rows.maglev.is_empty() {
+        return reorder(&mut rows.backends, held);
+    }
+    let planned = rows.backends.clone();
+    reorder(&mut rows.backends, held);
+    let slots = HashMap::from_iter(
+        rows.backends.iter().map(|(key, backend)| ((key.set, backend), key.slot as u16)),
+    );
+    let mut moves = HashMap::<_, Vec<_>>::default();
+    for (key, backend) in &planned {
+        moves.entry(key.set).or_default().push(slots[&(key.set, backend)]);
+    }
+    for (key, page) in &mut rows.maglev {
+        let moves = &moves[&key.set];
+        page.0.iter_mut().for_each(|slot| *slot = moves[usize::from(*slot)]);
+    }
+}
+
+/// A backend keeps its slot, unless the set has become too short for it.
+fn reorder(
     rows: &mut [(BackendKey, Endpoint)],
     mut held: impl FnMut(&BackendKey) -> Option<Endpoint>,
 ) {
@@ -36,7 +57,7 @@ mod tests {
             |&port: &u16| Endpoint::from_socket_addr(([10, 0, 0, 1], port).into(), Proto::TCP);
         let keys = (0..).map(|slot| BackendKey { set: SetId(1), slot });
         let mut rows = Vec::from_iter(keys.zip(wanted.iter().map(backend)));
-        keep_slots(&mut rows, |key| held.get(key.slot as usize).map(backend));
+        reorder(&mut rows, |key| held.get(key.slot as usize).map(backend));
         rows.iter().map(|(_, backend)| backend.port.number()).collect()
     }
 

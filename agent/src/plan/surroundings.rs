@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 
+use crate::model::Balancer;
+
 /// What a Service's plan depends on, beside the Service and its slices.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Surroundings {
@@ -17,4 +19,5 @@ pub struct Surroundings {
     pub exempt_addresses: Vec<IpNet>,
     /// Empty admits any client.
     pub nodeport_source_ranges: Vec<IpNet>,
+    pub balancer: Balancer,
 }

@@ -10,8 +10,8 @@ use super::wire;
 use crate::{
     config::parse,
     model::{
-        Endpoint, Family, Hints, Kind, Name, Node, Object, Pod, Problem, Protocol, Service,
-        ServiceCidr, ServicePort, Slice, SlicePort, TrafficPolicy,
+        BalancerWishes, Endpoint, Family, Hints, Kind, Name, Node, NodeId, Object, Pod, Problem,
+        Protocol, Service, ServiceCidr, ServicePort, Slice, SlicePort, TrafficPolicy,
     },
 };
 
@@ -60,7 +60,7 @@ pub fn decode(kind: Kind, json: &[u8], scope: &Scope) -> Result<Decoded> {
     // Checking the text once spares the parser a check of each string.
     let json = str::from_utf8(json)?;
     let mut fields =
-        Fields { scope, skipped: Vec::new(), bad_annotation: None, node_names: Vec::new() };
+        Fields { scope, skipped: Vec::new(), bad_annotations: Vec::new(), node_names: Vec::new() };
     macro_rules! decode_as {
         ($wire:ident, $convert:ident) => {{
             let object: wire::$wire = serde_json::from_str(json).map_err(without_position)?;
@@ -76,10 +76,10 @@ pub fn decode(kind: Kind, json: &[u8], scope: &Scope) -> Result<Decoded> {
         Kind::ServiceCidr => decode_as!(ServiceCidr, service_cidr),
     };
     let name = Name::new(&metadata.namespace, &metadata.name);
-    let complaints =
-        [("InvalidField", fields.summary()), ("InvalidAnnotation", fields.bad_annotation)];
-    let complaints =
-        complaints.into_iter().filter_map(|(reason, message)| Some((reason, message?)));
+    let skipped = fields.summary().map(|message| ("InvalidField", message));
+    let annotations =
+        fields.bad_annotations.into_iter().map(|message| ("InvalidAnnotation", message));
+    let complaints = skipped.into_iter().chain(annotations);
     let problems = Vec::from_iter(complaints.map(|(reason, message)| Problem {
         kind,
         name: name.clone(),
@@ -101,7 +101,7 @@ fn without_position(error: serde_json::Error) -> anyhow::Error {
 struct Fields<'a> {
     scope: &'a Scope,
     skipped: Vec<String>,
-    bad_annotation: Option<String>,
+    bad_annotations: Vec<String>,
     node_names: Vec<(IpAddr, Arc<str>)>,
 }
 
@@ -201,7 +201,33 @@ impl Fields<'_> {
             health_check_node_port: self
                 .port("spec.healthCheckNodePort", *spec.health_check_node_port)
                 .filter(|_| checked),
+            balancer: self.balancer(&metadata.annotations),
         })
+    }
+
+    fn balancer(&mut self, given: &wire::Annotations) -> BalancerWishes {
+        BalancerWishes {
+            forwarding: self.annotation("forwarding", &given.forwarding, parse::word),
+            algorithm: self.annotation("algorithm", &given.algorithm, parse::word),
+            outlier_detection: self.annotation(
+                "outlier-detection",
+                &given.outlier_detection,
+                parse::boolean,
+            ),
+        }
+    }
+
+    /// `None` if it is blank or bad.
+    fn annotation<T>(&mut self, name: &str, text: &str, parse: fn(&str) -> Result<T>) -> Option<T> {
+        const MOST_QUOTED: usize = 64;
+        let text = Some(text.trim()).filter(|text| !text.is_empty())?;
+        let complain = |error| {
+            let message = format!(
+                "in the annotation sluice.io/{name}, {error}; the default applies until it is corrected"
+            );
+            self.bad_annotations.push(message);
+        };
+        parse(&text[..text.floor_char_boundary(MOST_QUOTED)]).map_err(complain).ok()
     }
 
     /// A malformed annotation admits nobody, since its author meant to keep somebody out.
@@ -209,7 +235,7 @@ impl Fields<'_> {
         match source_ranges(annotation) {
             Ok(ranges) => (!ranges.is_empty()).then(|| ranges.into()),
             Err(error) => {
-                self.bad_annotation = Some(format!(
+                self.bad_annotations.push(format!(
                     "its NodePorts are closed, because in the annotation sluice.io/nodeport-source-ranges {error}; \
                      list at most {MOST_SOURCE_RANGES} CIDRs there, separated by commas"
                 ));
@@ -263,6 +289,7 @@ impl Fields<'_> {
         Some(Endpoint {
             addr,
             local: **endpoint.node_name == *self.scope.node,
+            node: NodeId::of(&endpoint.node_name),
             ready: endpoint.conditions.ready.unwrap_or(true),
             serving: endpoint.conditions.serving.unwrap_or(true),
             terminating: endpoint.conditions.terminating.unwrap_or(false),

@@ -108,6 +108,12 @@ wire! {
         socket_lb: Option<Str<'a>>,
         #[serde(rename = "sluice.io/nodeport-source-ranges")]
         node_port_sources: Text<'a>,
+        #[serde(rename = "sluice.io/forwarding")]
+        forwarding: Text<'a>,
+        #[serde(rename = "sluice.io/algorithm")]
+        algorithm: Text<'a>,
+        #[serde(rename = "sluice.io/outlier-detection")]
+        outlier_detection: Text<'a>,
         #[serde(rename = "sidecar.istio.io/status")]
         istio_sidecar: Option<Str<'a>>,
         #[serde(rename = "ambient.istio.io/redirection")]

@@ -1,7 +1,7 @@
 //! Finding a Service's rows among those that an earlier run wrote.
 
 use foldhash::{HashMap, HashSet};
-use sluice_ebpf::{AddressRoles, BackendKey, Membership, PortName};
+use sluice_ebpf::{AddressRoles, BackendKey, MaglevKey, Membership, PortName};
 
 use super::ServiceTables;
 use crate::{model::Name, plan::ServiceRows};
@@ -42,6 +42,8 @@ pub fn rows_of<'a>(
             .into_iter()
             .filter(|set| sets.insert((set.id, set.len)))
         {
+            let pages = (0..).map(|page| MaglevKey { set: set.id, page });
+            rows.maglev.extend(pages.map_while(|key| Some((key, tables.maglev.get(&key)?))));
             for slot in (0..set.len.into()).map(|slot| BackendKey { set: set.id, slot }) {
                 if let Some(backend) = tables.backends.get(&slot) {
                     rows.backends.push((slot, backend));
@@ -57,6 +59,8 @@ pub fn rows_of<'a>(
         {
             let rows = found.entry(name).or_default();
             rows.members.push((key, membership));
+            let addr = key.backend.addr;
+            rows.backend_nodes.extend(tables.backend_nodes.get(&addr).map(|node| (addr, node)));
             rows.targets.extend(tables.targets.get(&key.backend).map(|flags| (key.backend, flags)));
         }
     }

@@ -40,7 +40,7 @@ impl ServiceWriter {
     /// Makes `rows` the Service's rows. On an error each of its frontends still leads only to backends of one version
     /// or the other.
     pub fn apply(&mut self, name: &Name, rows: &mut ServiceRows) -> Result<(), Error> {
-        keep_slots(&mut rows.backends, |key| self.tables.backends.get(key));
+        keep_slots(rows, |key| self.tables.backends.get(key));
         let (mut old, mut new) =
             (self.holdings.remove(name).unwrap_or_default(), Box::<Holdings>::default());
         let result = self.tables.write(rows, &old, &mut new);
@@ -52,7 +52,9 @@ impl ServiceWriter {
             }
             // Some slots or frontends may have switched, so both versions must stay.
             Err(error)
-                if [specs::backends.name, specs::frontends.name].contains(&error.map())
+                if [specs::backends, specs::maglev, specs::backend_nodes, specs::frontends]
+                    .map(|map| map.name)
+                    .contains(&error.map())
                     || !new.frontends.is_empty() =>
             {
                 self.tables.merge(&mut old, *new);

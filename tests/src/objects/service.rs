@@ -87,6 +87,13 @@ impl Service {
         self.patch(json!({"spec": fields}))
     }
 
+    /// Sets the annotation `sluice.io/NAME`, or with null removes it.
+    pub fn annotate(self, name: &str, value: impl Into<Value>) -> Self {
+        self.patch(
+            json!({"metadata": {"annotations": {format!("sluice.io/{name}"): value.into()}}}),
+        )
+    }
+
     pub fn with_node_ports(self) -> Self {
         self.spec(json!({"type": "NodePort"}))
     }

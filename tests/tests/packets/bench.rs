@@ -273,6 +273,7 @@ impl Bench {
                 endpoints: Vec::from_iter(addresses.into_iter().map(|addr| model::Endpoint {
                     addr,
                     local: false,
+                    node: Default::default(),
                     ready: true,
                     serving: true,
                     terminating: false,

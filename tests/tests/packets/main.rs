@@ -11,3 +11,4 @@ mod generated;
 mod ports;
 mod races;
 mod translation;
+mod tunnel;

@@ -6,6 +6,7 @@ mod runner;
 mod affinity;
 mod api_server;
 mod bad_objects;
+mod balancer;
 mod churn;
 mod configuration;
 mod container;
@@ -46,6 +47,7 @@ fn main() -> anyhow::Result<std::process::ExitCode> {
         // One line for each topic.
         kubeadm::all(),
         api_server::all(),
+        balancer::all(),
         churn::all(),
         configuration::all(),
         container::all(),

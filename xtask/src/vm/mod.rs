@@ -159,7 +159,7 @@ fn script(
             [(options.rare, "rare"), (options.main_job, "main_job")].into_iter().find(|it| it.0);
         set("SLUICE_TEST_KERNEL_SET", &chosen.map_or("default", |it| it.1));
         // These fill large tables, which takes minutes under emulation.
-        arguments.push("--skip 28_000_flows --skip million_flows".into());
+        arguments.push("--skip 60_000_ports --skip million_flows".into());
     }
     let arguments = arguments.join(" ");
     let exports = variables

@@ -16,7 +16,13 @@ fn token() -> Option<u64> {
     maps::secret().map(|secret| secret.0[6])
 }
 
-/// Whether the packet came to this egress hook by the fast path, which has left nothing to do.
+/// Tells the next egress hook that there is nothing left to do.
+#[inline(always)]
+pub fn mark_redirected(skb: Skb) {
+    skb.pass_on(token().unwrap_or(0));
+}
+
+/// Whether the packet came to this egress hook by the fast path, or from the tunnel's code.
 #[inline(always)]
 pub fn was_redirected(skb: Skb) -> bool {
     let has_token = token() == Some(skb.passed_on());
@@ -73,6 +79,6 @@ pub fn forward(skb: Skb, packet: &mut Packet, entry: Shared<Bypass>) -> Verdict 
     if hop.contains(Hop::TO_PEER) && skb.pkt_type() == PACKET_HOST {
         return skb.redirect_to_peer(ifindex);
     }
-    skb.pass_on(token().unwrap_or(0));
+    mark_redirected(skb);
     skb.redirect(ifindex, false)
 }

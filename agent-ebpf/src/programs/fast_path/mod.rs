@@ -8,5 +8,6 @@ mod header;
 mod learn;
 
 pub use cache::{find, revoke};
-pub use forward::{follow_record, forward, was_redirected};
+pub use forward::{follow_record, forward, mark_redirected, was_redirected};
+pub use header::wire_len;
 pub use learn::learn;

@@ -1,6 +1,8 @@
 //! Adding a flow for a packet.
 
-use sluice_ebpf::{Direction, Event, Flow, FlowFlags, Life, Progress, Sent, Snat, Status};
+use sluice_ebpf::{
+    Direction, Event, Flow, FlowFlags, Life, Progress, Sent, Snat, Status, TunnelFlags,
+};
 
 use super::{
     evict::{self, Need},
@@ -50,6 +52,10 @@ checked_once! {
         (draft.kind, draft.flags, draft.service) = (packet.flow.kind, packet.flow.flags, packet.record.port);
         (draft.born, draft.seen, draft.checked) = (packet.now, packet.now, packet.jiffy as u16);
         (draft.isn, draft.ifindex, draft.snat) = (packet.headers.seq, skb.ifindex(), Default::default());
+        draft.tunnel = TunnelFlags::empty();
+        if draft.flags.contains(FlowFlags::FORWARDED) {
+            (draft.snat, draft.tunnel) = (packet.tunnel.peer, packet.tunnel.flags);
+        }
         draft.sent = [Sent::ANYTHING, Sent::empty()];
         draft.progress = [Progress { end: packet.headers.seq.wrapping_add(1), ack: 0 }, Progress::default()];
         evict::admit(config, draft)

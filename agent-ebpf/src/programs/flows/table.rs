@@ -7,7 +7,7 @@ use sluice_ebpf::{
 use super::{counts, queue};
 use crate::{
     kernel::{InsertError, Map, Shared, single},
-    maps,
+    load, maps,
 };
 
 /// The record that `tuple` would belong to at the hook `direction`, and its key.
@@ -115,6 +115,9 @@ extern "C" fn remove_flow(key: u64, expected: u64) -> u32 {
     let is_removed = entry.read(|flow| {
         if expected.is_alive() {
             counts::count(flow, expected, -1);
+            if expected.is_counted() {
+                load::flows::removed(flow);
+            }
         }
         (!flow.flags.contains(FlowFlags::ALIASED)
             || remove_alias(secret.alias_key(&flow.original()), key))

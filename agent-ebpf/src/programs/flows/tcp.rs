@@ -77,7 +77,9 @@ fn completes_handshake(flow: &Flow, sender: Sender, headers: &Headers) -> bool {
     const EARLY_DATA: u32 = 1 << 16;
     if sender == Sender::Server {
         // A connection that was picked up midway has no handshake. The pod's first answer stands in for it.
-        return flow.kind == FlowKind::INBOUND && !flow.has_sent(sender, Sent::ANYTHING);
+        let may_be_picked_up =
+            flow.kind == FlowKind::INBOUND || flow.flags.contains(FlowFlags::FORWARDED);
+        return may_be_picked_up && !flow.has_sent(sender, Sent::ANYTHING);
     }
     // A forged source cannot see the server's sequence number. Layout 1 did not record it, which leaves it zero.
     let expected = flow.progress[Sender::Server as usize].end;

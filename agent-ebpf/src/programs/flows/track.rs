@@ -8,6 +8,7 @@ use sluice_ebpf::{
 use super::{counts, table, tcp};
 use crate::{
     kernel::{self, Map, Shared, Skb, unlikely},
+    load,
     lookup::Maps,
     maps, observe,
     packet::{
@@ -143,6 +144,9 @@ checked_once! {
             return Err(Event::NoFlow);
         }
         refresh(entry, sender, packet);
+        if unlikely(status.is_counted()) && packet.has(SYN | FIN | RST) {
+            load::flows::follow(entry, sender, packet);
+        }
         Ok(())
     }
 }

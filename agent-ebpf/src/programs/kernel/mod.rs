@@ -9,6 +9,7 @@ mod route;
 mod shared;
 mod skb;
 mod socket;
+mod tcp_event;
 mod timer;
 
 pub use helpers::{ancestor_cgroup, below, jiffy, nanoseconds, now, random};
@@ -16,6 +17,7 @@ pub use hints::{barrier, fence, opaque, unlikely};
 pub use map::{InsertError, Map, Table, Trie, element, single};
 pub use route::Route;
 pub use shared::Shared;
-pub use skb::{LOOPBACK, Skb, Verdict};
+pub use skb::{LOOPBACK, Room, Skb, Verdict};
 pub use socket::{SocketCall, udp_cookie};
+pub use tcp_event::TcpEvent;
 pub use timer::{install_timer, start_timer};

@@ -1,7 +1,7 @@
 //! Asking the kernel's routing tables.
 
 use aya_ebpf::helpers;
-use sluice_ebpf::{Addr, Tuple};
+use sluice_ebpf::{Addr, Event, Tuple};
 
 use super::{Skb, Verdict};
 
@@ -43,16 +43,33 @@ impl Route {
     /// Whether a route leads to a neighbour.
     #[inline(always)]
     pub fn find(&mut self, skb: Skb) -> bool {
-        const NEIGHBOUR_UNRESOLVED: i64 = 7;
-        matches!(self.look_up(skb), 0 | NEIGHBOUR_UNRESOLVED)
+        self.find_for(skb, self.len).is_ok()
     }
 
-    /// The route's MTU, if that is less than `len`.
+    /// The same for a packet of `len` bytes. After `TooBig`, [`Self::mtu`] says how many would fit.
     #[inline(always)]
-    pub fn mtu_below(&mut self, skb: Skb, len: u16) -> Option<u16> {
+    pub fn find_for(&mut self, skb: Skb, len: u16) -> Result<(), Event> {
+        const NEIGHBOUR_UNRESOLVED: i64 = 7;
         const TOO_BIG: i64 = 8;
         self.len = len;
-        (self.look_up(skb) == TOO_BIG).then_some(self.len)
+        match self.look_up(skb) {
+            0 | NEIGHBOUR_UNRESOLVED => Ok(()),
+            TOO_BIG => Err(Event::TooBig),
+            _ => Err(Event::NoRoute),
+        }
+    }
+
+    #[inline(always)]
+    pub fn mtu(&self) -> u16 {
+        self.len
+    }
+
+    /// The next hop's MAC address and then the link's, if the neighbour is resolved.
+    #[inline(always)]
+    pub fn find_macs(&mut self, skb: Skb) -> Option<[u16; 6]> {
+        let is_resolved = self.look_up(skb) == 0;
+        let [_, _, a, b, c, d, e, f]: [u16; 8] = bytemuck::must_cast(self.results);
+        is_resolved.then_some([d, e, f, a, b, c])
     }
 
     /// The link of the route that was found.

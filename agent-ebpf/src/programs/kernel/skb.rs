@@ -39,6 +39,17 @@ impl Verdict {
     pub const REDIRECT: Self = Self(TC_ACT_REDIRECT);
     /// Not for the kernel: the program is to tail-call the hand-off.
     pub const HAND_OFF: Self = Self(i32::MAX);
+    /// Not for the kernel either: the tunnel leaves the packet to the rest of the hook.
+    pub const GO_ON: Self = Self(i32::MAX - 1);
+}
+
+/// What the kernel is told of the bytes that [`Skb::adjust_room`] adds. Segments always keep their size.
+#[derive(Clone, Copy)]
+pub enum Room {
+    Plain = 1,
+    /// They are IPv4 and UDP headers, which each segment needs a copy of.
+    Ipv4Udp = 1 | 2 | 16,
+    Ipv6Udp = 1 | 4 | 16,
 }
 
 #[repr(transparent)]
@@ -58,6 +69,13 @@ macro_rules! fields {
 #[inline(always)]
 fn written(result: i64) -> Result<(), Event> {
     if unlikely(result != 0) { Err(Event::RewriteFailed) } else { Ok(()) }
+}
+
+/// A length of at most `N` words, in a form that the verifier can check.
+#[inline(always)]
+fn bounded<const N: usize>(len: u32) -> Result<u32, Event> {
+    let last = opaque(u64::from(len).wrapping_sub(1));
+    if last < 8 * N as u64 { Ok(last as u32 + 1) } else { Err(Event::RewriteFailed) }
 }
 
 impl Skb {
@@ -160,6 +178,42 @@ impl Skb {
         }
     }
 
+    /// Loads the first `len` bytes of `buffer`.
+    #[inline(always)]
+    pub fn load_some<const N: usize>(
+        self,
+        offset: u32,
+        buffer: &mut [u64; N],
+        len: u32,
+    ) -> Result<(), Event> {
+        let len = bounded::<N>(len)?;
+        // SAFETY: `buffer` has that many bytes.
+        written(unsafe {
+            helpers::bpf_skb_load_bytes(self.0.cast(), offset, buffer.as_mut_ptr().cast(), len)
+        })
+    }
+
+    /// Stores the first `len` bytes of `buffer`.
+    #[inline(always)]
+    pub fn store_some<const N: usize>(
+        self,
+        offset: u32,
+        buffer: &[u64; N],
+        len: u32,
+    ) -> Result<(), Event> {
+        let len = bounded::<N>(len)?;
+        // SAFETY: `buffer` has that many bytes.
+        written(unsafe {
+            helpers::bpf_skb_store_bytes(
+                self.0,
+                offset,
+                buffer.as_ptr().cast(),
+                len,
+                BPF_F_RECOMPUTE_CSUM.into(),
+            )
+        })
+    }
+
     /// Reads straight from the packet's linear part, without a call. The verifier must be able to bound `offset`.
     #[inline(always)]
     pub fn peek<T: Pod>(self, offset: u32) -> Option<T> {
@@ -223,6 +277,29 @@ impl Skb {
         } as i32)
     }
 
+    /// Sends a copy out of a link, at once. The link's egress hooks run before this returns.
+    #[inline(always)]
+    pub fn send_copy(self, ifindex: u32) -> Result<(), Event> {
+        // SAFETY: it takes no pointer but the context.
+        written(unsafe { helpers::bpf_clone_redirect(self.0, ifindex, 0) })
+    }
+
+    /// Adds `len` zeros after the Ethernet header, or with a negative `len` removes that many bytes there.
+    #[inline(always)]
+    pub fn adjust_room(self, len: i32, room: Room) -> Result<(), Event> {
+        const AFTER_MAC: u32 = 1;
+        // SAFETY: it takes no pointer but the context.
+        written(unsafe { helpers::bpf_skb_adjust_room(self.0, len, AFTER_MAC, room as u64) })
+    }
+
+    #[inline(always)]
+    pub fn mtu_of(self, ifindex: u32) -> u32 {
+        let mut mtu = 0;
+        // SAFETY: the helper writes one `u32`. It does so whether or not this packet fits.
+        unsafe { helpers::bpf_check_mtu(self.0.cast(), ifindex, &raw mut mtu, 0, 0) };
+        mtu
+    }
+
     /// Puts an empty Ethernet header before a packet that has none, as a redirect to a neighbour needs.
     #[inline(always)]
     pub fn add_link_header(self, len: u32) -> Result<(), Event> {
@@ -247,6 +324,7 @@ impl Skb {
     pub fn host_socket(self, tuple: &Tuple) -> HostSocket {
         const CURRENT_NETNS: u64 = u64::MAX;
         const ESTABLISHED: u32 = 1;
+        const LISTEN: u32 = 10;
         let ports = u32::from(tuple.sport.0) | u32::from(tuple.dport.0) << 16;
         let v4 = [tuple.src.v4(), tuple.dst.v4(), ports];
         // A `Tuple` begins like the IPv6 form of `struct bpf_sock_tuple`.
@@ -257,7 +335,9 @@ impl Skb {
         unsafe {
             let (socket, connected) = match tuple.proto {
                 Proto::TCP => {
-                    (helpers::bpf_skc_lookup_tcp(self.0.cast(), key, size, CURRENT_NETNS, 0), false)
+                    let socket =
+                        helpers::bpf_skc_lookup_tcp(self.0.cast(), key, size, CURRENT_NETNS, 0);
+                    (socket, !socket.is_null() && (*socket).state != LISTEN)
                 }
                 Proto::UDP => {
                     let socket =
@@ -270,7 +350,7 @@ impl Skb {
                 return HostSocket::None;
             }
             helpers::bpf_sk_release(socket.cast());
-            if connected { HostSocket::ConnectedUdp } else { HostSocket::Other }
+            if connected { HostSocket::Connected } else { HostSocket::Other }
         }
     }
 

@@ -1,6 +1,7 @@
 //! Reading and rewriting packets. Nothing here decides what should happen to one.
 
 pub mod checksum;
+pub mod fragment;
 pub mod parse;
 mod plain;
 pub mod reject;

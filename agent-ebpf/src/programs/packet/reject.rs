@@ -41,11 +41,11 @@ checked_once! {
     }
 }
 
-/// Answers the host's outgoing packet with an ICMP error that names `packet.mtu`.
+/// Answers a packet with an ICMP error that names `packet.mtu`.
 #[inline(always)]
 pub fn too_big(skb: Skb, packet: &mut Packet) -> Verdict {
     if build_too_big(skb, packet).is_ok() {
-        skb.redirect(skb.ifindex(), true)
+        skb.redirect(skb.ifindex(), packet.tuple().direction == Direction::EGRESS)
     } else {
         Verdict::DROP
     }
@@ -163,7 +163,7 @@ fn seed_offload(skb: Skb, packet: &Packet) -> Result<(), Event> {
 }
 
 #[inline(always)]
-fn pseudo_header(packet: &Packet, proto: Proto, len: u16) -> Sum {
+pub fn pseudo_header(packet: &Packet, proto: Proto, len: u16) -> Sum {
     // The prefix of a mapped IPv4 address sums to zero.
     let tuple = packet.tuple();
     Sum::of_addresses(&tuple.src, &tuple.dst)
@@ -176,19 +176,17 @@ fn pseudo_header(packet: &Packet, proto: Proto, len: u16) -> Sum {
 fn answer_with(skb: Skb, packet: &Packet, proto: Proto, len: u16) -> Result<(), Event> {
     let (headers, tuple) = (&packet.headers, packet.tuple());
     if headers.is_v4 {
-        const DONT_FRAGMENT: u16 = 0x4000_u16.to_be();
-        let mut ip = Ipv4 {
+        let ip = Ipv4 {
             version_and_words: 0x45,
             len: (Ipv4::LEN as u16 + len).to_be(),
-            fragment: DONT_FRAGMENT,
+            fragment: Ipv4::DONT_FRAGMENT,
             ttl: HOP_LIMIT,
             proto,
             src: tuple.dst.v4(),
             dst: tuple.src.v4(),
             ..bytemuck::Zeroable::zeroed()
         };
-        ip.checksum = Sum::of_words::<5>(bytemuck::must_cast(ip)).checksum();
-        skb.store(headers.network, &ip, false)
+        skb.store(headers.network, &ip.with_checksum(), false)
     } else {
         let (version_and_flow, payload_len) = ((6_u32 << 28).to_be(), len.to_be());
         let ip = Ipv6 {
@@ -204,7 +202,7 @@ fn answer_with(skb: Skb, packet: &Packet, proto: Proto, len: u16) -> Result<(), 
 }
 
 #[inline(always)]
-fn swap_link_addresses(skb: Skb, packet: &Packet) -> Result<(), Event> {
+pub fn swap_link_addresses(skb: Skb, packet: &Packet) -> Result<(), Event> {
     if packet.headers.network != ETHERNET_LEN {
         return Ok(());
     }

@@ -1,12 +1,12 @@
 //! What is known of the packet that a program is working on.
 
 use sluice_ebpf::{
-    Endpoint, Event, Flow, FlowFlags, FlowKey, FlowKind, Frontend, Port, Snat, Tick, TraceRecord,
-    Tuple,
+    Addr, Endpoint, Event, Flow, FlowFlags, FlowKey, FlowKind, Frontend, Port, Snat, Tick,
+    TraceRecord, TunnelFlags, Tuple,
 };
 
 use super::wire;
-use crate::kernel::{self, Skb};
+use crate::kernel::{self, Skb, Verdict};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Framing {
@@ -121,6 +121,19 @@ pub struct PortSearch {
     pub snat: Snat,
 }
 
+/// A packet on its way into the tunnel, or out of it.
+#[repr(C)]
+pub struct Tunnelled {
+    /// The node at the other end.
+    pub peer: Addr,
+    /// The backend that the header names.
+    pub backend: Endpoint,
+    pub verdict: Verdict,
+    pub flags: TunnelFlags,
+    /// It is a request that has come out of the tunnel.
+    pub has_arrived: bool,
+}
+
 /// All that is known of the packet in hand. Its memory is reused, so a field is stale until it is set.
 #[repr(C)]
 pub struct Packet {
@@ -142,6 +155,7 @@ pub struct Packet {
     /// The packet that an ICMP error is about.
     pub quote: Tuple,
     pub quote_headers: Headers,
+    pub tunnel: Tunnelled,
     // The rest is room for what would not fit on the stack.
     pub outcome: Result<(), Event>,
     pub key: Tuple,

@@ -3,6 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use sluice_ebpf::{Addr, Port, Proto};
 
+use super::checksum::Sum;
+
 pub const ETHERNET_LEN: u32 = 14;
 
 #[repr(C)]
@@ -24,7 +26,15 @@ impl Ipv4 {
     pub const LEN: u32 = 20;
     pub const CHECKSUM_AT: u32 = 10;
     pub const OFFSET: u16 = 0x1fff_u16.to_be();
-    const MORE_FRAGMENTS: u16 = 0x2000_u16.to_be();
+    pub const MORE_FRAGMENTS: u16 = 0x2000_u16.to_be();
+    pub const DONT_FRAGMENT: u16 = 0x4000_u16.to_be();
+
+    #[inline(always)]
+    pub fn with_checksum(self) -> Self {
+        let checksum =
+            Sum::of_words::<5>(bytemuck::must_cast(Self { checksum: 0, ..self })).checksum();
+        Self { checksum, ..self }
+    }
 
     #[inline(always)]
     pub fn is_fragment(&self) -> bool {

@@ -2,14 +2,14 @@
 
 use core::hint::cold_path;
 
-use sluice_ebpf::{Config, Direction, Event, FlowFlags, FlowKey, FlowKind, Snat};
+use sluice_ebpf::{Balancing, Config, Direction, Event, FlowFlags, FlowKey, FlowKind, Snat};
 
-use super::{engine, fragment, host_route};
+use super::{engine, host_route};
 use crate::{
     flows::{self, table},
     kernel::{Map, Skb, Verdict, unlikely},
-    maps, meter, observe,
-    packet::{Packet, Shape, checked_once, reject, rewrite},
+    load, maps, meter, observe,
+    packet::{Packet, Shape, checked_once, fragment, reject, rewrite},
 };
 
 #[derive(Clone, Copy)]
@@ -94,10 +94,13 @@ fn settings() -> Result<&'static Config, Event> {
 }
 
 checked_once! {
-    fn open as open_flow(skb, packet) {
+    pub fn open as open_flow(skb, packet) {
         let Err(reason) = flows::open(skb, packet) else {
             if packet.flow.kind == FlowKind::SERVICE {
                 observe::count_connection(settings()?, &packet.record.port);
+                if unlikely(packet.frontend.balancing.intersects(Balancing::WATCHED)) {
+                    let _ = load::flows::opened(skb, packet);
+                }
                 if meter::is_on() {
                     meter::packets::opened(packet);
                 }

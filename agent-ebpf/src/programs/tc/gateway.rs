@@ -10,14 +10,14 @@ use sluice_ebpf::{
 
 use super::{
     action::{self, Action},
-    fragment, icmp,
+    icmp,
 };
 use crate::{
     flows::{self, table},
     kernel::{Map, Skb, Verdict},
     lookup::Maps,
     maps,
-    packet::{Framing, Packet, Shape, parse},
+    packet::{Framing, Packet, Shape, fragment, parse},
 };
 
 #[inline(always)]

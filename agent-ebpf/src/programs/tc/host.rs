@@ -76,7 +76,7 @@ checked_once! {
         packet.record.port = frontend.port;
         packet.flow.flags = FlowFlags::ALIASED | policy::for_host(Maps, frontend, &packet.record.before.src)?;
         // To session affinity the host is one client, whichever hook it meets.
-        backend::choose(frontend, &frontend.internal, &Addr::UNSPECIFIED, &mut packet.endpoint)?;
+        backend::choose(frontend, &frontend.internal, &Addr::UNSPECIFIED, packet.record.before.sport, &mut packet.endpoint)?;
         (packet.record.after.dst, packet.record.after.dport) = (packet.endpoint.addr, packet.endpoint.port);
         Ok(())
     }
@@ -89,8 +89,11 @@ checked_once! {
             return Ok(());
         }
         let len = (skb.len() - packet.headers.network) as u16;
-        let Some(mtu) = Route::between(&packet.record.after, LOOPBACK).mtu_below(skb, len) else { return Ok(()) };
-        packet.mtu = mtu;
+        let mut route = Route::between(&packet.record.after, LOOPBACK);
+        if route.find_for(skb, len) != Err(Event::TooBig) {
+            return Ok(());
+        }
+        packet.mtu = route.mtu();
         Err(Event::TooBig)
     }
 }

@@ -1,7 +1,8 @@
 //! A packet without a flow, on its way into the node from a pod or an uplink.
 
 use sluice_ebpf::{
-    AddressRoles, Config, DestinationClass, Event, Flow, FlowFlags, FlowKind, Hook, Proto, Tuple,
+    AddressRoles, Balancing, Config, DestinationClass, Event, Flow, FlowFlags, FlowKind, Hook,
+    Proto, Tuple,
     policy::{
         Lookup,
         ingress::{self as policy, Decision, Request},
@@ -13,20 +14,34 @@ use super::action::Action;
 use crate::{
     backend,
     flows::table,
-    kernel::Skb,
+    kernel::{Skb, unlikely},
     lookup::Maps,
     maps,
     packet::{
         Packet, Shape,
         control::{FIN, RST, SYN},
     },
+    tunnel,
 };
 
 #[inline(always)]
-pub fn decide(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook) -> Action {
+pub fn decide(
+    skb: Skb,
+    packet: &mut Packet,
+    config: &Config,
+    hook: Hook,
+    has_tunnel: bool,
+) -> Action {
     let external = hook == Hook::FROM_UPLINK;
     packet.flow.flags = FlowFlags::ALIASED | FlowFlags::EXTERNAL.when(external);
+    if has_tunnel && unlikely(packet.tunnel.has_arrived) {
+        return tunnel::backend_node::admit(skb, packet)
+            .map_or_else(Action::Drop, |()| Action::Open(FlowKind::SERVICE));
+    }
     if !packet.opens() {
+        if has_tunnel && tunnel::first_node::takes_over(skb, packet, config) {
+            return Action::Open(FlowKind::SERVICE);
+        }
         let is_picked_up = external && predates_masquerading(packet, config);
         return if is_picked_up { Action::Open(FlowKind::INBOUND) } else { Action::Pass };
     }
@@ -37,7 +52,7 @@ pub fn decide(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook) -> Act
     let kind = match policy::decide(Maps, config, request, &mut packet.frontend, host_socket) {
         Decision::Service(flags) => {
             packet.flow.flags |= flags;
-            return send_to_backend(skb, packet, external);
+            return send_to_backend(skb, packet, external, has_tunnel);
         }
         Decision::Denied(reason) => {
             packet.record.port = packet.frontend.port;
@@ -59,7 +74,7 @@ pub fn decide(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook) -> Act
 }
 
 #[inline(always)]
-fn send_to_backend(skb: Skb, packet: &mut Packet, external: bool) -> Action {
+fn send_to_backend(skb: Skb, packet: &mut Packet, external: bool, has_tunnel: bool) -> Action {
     let (frontend, client) = (&packet.frontend, &packet.record.before.src);
     packet.record.port = frontend.port;
     if !external
@@ -73,12 +88,16 @@ fn send_to_backend(skb: Skb, packet: &mut Packet, external: bool) -> Action {
         frontend,
         service::backend_set(frontend, external),
         client,
+        packet.record.before.sport,
         &mut packet.endpoint,
     ) {
         return Action::Drop(reason);
     }
     (packet.record.after.dst, packet.record.after.dport) =
         (packet.endpoint.addr, packet.endpoint.port);
+    if has_tunnel && unlikely(packet.frontend.balancing.contains(Balancing::FORWARD)) {
+        tunnel::first_node::choose_way(skb, packet);
+    }
     Action::Open(FlowKind::SERVICE)
 }
 

@@ -3,7 +3,6 @@
 mod action;
 mod egress;
 mod engine;
-mod fragment;
 mod gateway;
 mod host;
 mod host_route;

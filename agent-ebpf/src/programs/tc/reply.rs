@@ -3,11 +3,10 @@
 
 use sluice_ebpf::{FlowFlags, FlowKind, Hook, Proto, Tuple};
 
-use super::fragment;
 use crate::{
     kernel::{Map, Route, Skb, Verdict},
     maps,
-    packet::{Framing, Packet},
+    packet::{Framing, Packet, fragment},
 };
 
 #[inline(always)]

@@ -3,18 +3,20 @@
 use core::{hint::cold_path, mem::take};
 
 use sluice_ebpf::{
-    Config, Direction, Event, FlowFlags, FlowKey, Hook, Options, Port, PortId, Sender, TraceRecord,
+    Config, Direction, Event, FlowFlags, FlowKey, FlowKind, Hook, Options, Port, PortId, Sender,
+    TraceRecord,
 };
 
 use super::{
     action::{self, Action},
-    egress, engine, fragment, gateway, icmp, ingress, pause, reply,
+    egress, engine, gateway, icmp, ingress, pause, reply,
 };
 use crate::{
     fast_path, flows,
     kernel::{Skb, Verdict, unlikely},
     maps, meter, observe,
-    packet::{Framing, Packet, Sample, Shape, parse, scratch},
+    packet::{Framing, Packet, Sample, Shape, fragment, parse, scratch},
+    tunnel,
 };
 
 #[inline(always)]
@@ -75,6 +77,12 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
         (hook, skb.ifindex(), Port(0));
     packet.record.event = TraceRecord::PASSED;
 
+    let [is_from_uplink, is_to_uplink] =
+        [Hook::FROM_UPLINK, Hook::TO_UPLINK].map(|it| hook == it && framing == Framing::Ethernet);
+    if is_from_uplink && let Some(verdict) = tunnel::receive(skb, packet) {
+        return verdict;
+    }
+
     let may_bypass = hook.direction() == Direction::INGRESS
         && framing == Framing::Ethernet
         && matches!(packet.headers.shape, Shape::Opening | Shape::Continuing)
@@ -119,6 +127,10 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
         }
         Shape::IcmpError | Shape::IcmpRedirect => {
             cold_path();
+            if is_from_uplink && let Some(verdict) = tunnel::first_node::forward_error(skb, packet)
+            {
+                return verdict;
+            }
             icmp::follow_quote(skb, packet).or_else(|| without_flow(packet))
         }
         Shape::LaterFragment => {
@@ -143,10 +155,26 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
         None if hook.direction() == Direction::EGRESS => {
             egress::decide(skb, packet, config, hook, framing)
         }
-        None => ingress::decide(skb, packet, config, hook),
+        None => ingress::decide(skb, packet, config, hook, is_from_uplink),
     };
-    let verdict = action::carry_out(skb, packet, config, action);
+    let is_request = matches!(action, Action::Serve | Action::Open(FlowKind::SERVICE));
+    if is_from_uplink
+        && unlikely(packet.flow.flags.contains(FlowFlags::FORWARDED))
+        && (is_request || matches!(action, Action::Rewrite(Event::Fragment)))
+    {
+        return forward(skb, packet, action);
+    }
+    let mut verdict = action::carry_out(skb, packet, config, action);
     measure(skb, packet);
+    if is_from_uplink && is_request && verdict.0 != Verdict::DROP.0 {
+        tunnel::backend_node::note_request(skb, packet);
+    }
+    if is_to_uplink
+        && let Action::Rewrite(event @ (Event::Reply | Event::IcmpError | Event::Fragment)) = action
+        && verdict.0 == Verdict::NEXT.0
+    {
+        verdict = tunnel::backend_node::reply(skb, packet, event);
+    }
     if is_sampled(skb, packet) {
         let has_one_record = packet.sample.note_record(packet.flow.key, is_reply);
         if hook.direction() == Direction::EGRESS && framing == Framing::Ethernet {
@@ -156,6 +184,21 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
             packet.sample.end(skb);
         }
     }
+    verdict
+}
+
+/// Sends a request to its backend's node, in place of translating it.
+#[inline(always)]
+fn forward(skb: Skb, packet: &mut Packet, action: Action) -> Verdict {
+    if let Action::Open(kind) = action {
+        packet.flow.kind = kind;
+        if let Err(reason) = action::open(skb, packet) {
+            observe::note_packet(skb, packet, reason);
+            return Verdict::DROP;
+        }
+    }
+    let verdict = tunnel::first_node::forward(skb, packet);
+    measure(skb, packet);
     verdict
 }
 

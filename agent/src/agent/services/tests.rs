@@ -226,6 +226,7 @@ fn service(random: &mut Rng, number: u8) -> Service {
         external_policy: policy(random),
         affinity_seconds: random.bool().then_some(60),
         health_check_node_port: random.bool().then_some(31000 + u16::from(number)),
+        balancer: Default::default(),
     }
 }
 
@@ -234,6 +235,7 @@ fn slice(random: &mut Rng) -> Slice {
     let endpoint = |_| Endpoint {
         addr: ip(family, 244, random.u8(..5)),
         local: random.bool(),
+        node: Default::default(),
         ready: random.u8(..4) > 0,
         serving: random.u8(..4) > 0,
         terminating: random.bool(),
@@ -362,6 +364,7 @@ fn large(endpoints: impl IntoIterator<Item = u16>) -> World {
     let endpoint = |number: u16| Endpoint {
         addr: std::net::Ipv4Addr::from_bits(0x0af4_0000 + u32::from(number)).into(),
         local: false,
+        node: Default::default(),
         ready: true,
         serving: true,
         terminating: false,

@@ -27,6 +27,7 @@ pub fn entry(state: &State, flow: &Flow, tuple: &Tuple) -> Value {
     json!({
         "to": to.text(),
         "snat": snat.map(|tuple| tuple.source().socket_addr()),
+        "tunnel": flow.peer().map(|peer| peer.ip()),
         "service": flow.service.decode(state),
         "kind": word(flow.kind),
         "flags": flags(flow.flags),

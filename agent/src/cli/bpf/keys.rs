@@ -39,6 +39,7 @@ keys! {
     PortId: "16 hex digits", |key| format!("{:016x}", key.0), |text| hex(text).map(Self);
     (): "nothing", |_key| String::new(), |_text| None;
     FlowKey: "16 hex digits", |key| format!("{:016x}", key.0), |text| hex(text).map(Self);
+    LoadKey: "16 hex digits", |key| format!("{:016x}", key.0), |text| hex(text).map(Self);
     SetId: "16 hex digits", |key| format!("{:016x}", key.0), |text| hex(text).map(Self);
     Addr: "an IP address", |key| key.ip().to_string(), |text| parse::ip(text).ok().map(Self::from);
     RangeKey: "an IP address or a CIDR", |key| format!("{key:?}"), |text| {
@@ -51,6 +52,9 @@ keys! {
     };
     BackendKey: "SET,SLOT", |key| format!("{},{}", key.set.text(), key.slot), |text| {
         two(text).map(|(set, slot)| Self { set, slot })
+    };
+    MaglevKey: "SET,PAGE", |key| format!("{},{}", key.set.text(), key.page), |text| {
+        two(text).map(|(set, page)| Self { set, page })
     };
     MemberKey: "PORT-ID,IP:PORT/PROTOCOL", |key| format!("{},{:?}", key.port.text(), key.backend), |text| {
         two(text).map(|(port, backend)| Self { port, backend })

@@ -53,7 +53,22 @@ values! {
         "sources": (frontend.sources.0 != 0).then(|| frontend.sources.text()),
         "affinitySeconds": (frontend.affinity.0 != 0).then(|| seconds(frontend.affinity)),
         "flags": flags(frontend.flags),
+        "balancing": flags(frontend.balancing),
     });
+    Addr: |addr, _| json!(addr.ip());
+    MaglevPage: |page, _| json!(page.0[..]);
+    Load: |load, _| json!({
+        "open": load.open,
+        "attempts": load.attempts,
+        "failures": load.failures,
+        "ejected": now().is_ok_and(|now| load.is_ejected(u32::MAX, now)),
+    });
+    Ejections: |places, _| {
+        let is_taken = |&&until: &&u64| now().is_ok_and(|now| Tick(until as u32).since(now).0 != 0);
+        json!({"taken": places.0.iter().filter(is_taken).count()})
+    };
+    TunnelSettings: |tunnel, _| json!({"port": (tunnel.port.0 != 0).then(|| tunnel.port.number())});
+    TunnelPeer: |peer, _| json!({"answers": peer.answers});
     Config: |config, _| json!({
         "hostNetns": config.host_netns,
         "node": pair(&config.node),

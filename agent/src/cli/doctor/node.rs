@@ -47,9 +47,15 @@ pub(super) fn check_settings(view: &View) -> Result<Vec<Finding>> {
     let problems = view.notes.problems.iter();
     findings.extend(problems.map(|(reason, message)| {
         // Without these, traffic still flows.
-        let is_minor =
-            ["PortUnavailable", "TrafficNotMeasured", "NodeNotDirectlyConnected", "InvalidConfig"]
-                .contains(&&**reason);
+        let is_minor = [
+            "PortUnavailable",
+            "TrafficNotMeasured",
+            "NodeNotDirectlyConnected",
+            "InvalidConfig",
+            "TunnelPeerSilent",
+            "BackendEjected",
+        ]
+        .contains(&&**reason);
         Finding::from_message(if is_minor { Warning } else { Fault }, reason, message)
     }));
     // Without the Nodes, the agent's last topology knows more than a new one.

@@ -112,7 +112,7 @@ fn against_the_plan(view: &View, objects: &Objects) -> io::Result<Vec<Finding>> 
     for name in cluster.services.keys() {
         let mut plan = plan::service(name, cluster, &claims, surroundings);
         let backends = &view.state.maps.backends;
-        plan::keep_slots(&mut plan.rows.backends, |key| backends.get(key).ok().flatten());
+        plan::keep_slots(&mut plan.rows, |key| backends.get(key).ok().flatten());
         findings.extend(plan.problems.iter().map(Finding::from_problem));
         planned.extend(plan.rows.frontends.iter().map(|(key, _)| *key));
         if let Some(map) = first_difference(&view.state.maps, &plan.rows)? {

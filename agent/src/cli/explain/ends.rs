@@ -90,7 +90,9 @@ impl Inquiry<'_> {
         }
         self.start(explanation)?;
         let mut outcomes = std::mem::take(&mut explanation.outcomes);
-        for outcome in outcomes.iter_mut().filter(|outcome| outcome.verdict.may_arrive()) {
+        for outcome in
+            outcomes.iter_mut().filter(|it| it.verdict.may_arrive() && it.tunnel.is_none())
+        {
             if let Some(what) = self.arrive(outcome, &remote_pods)? {
                 explanation.leave_unchecked(what);
             }
@@ -250,7 +252,8 @@ impl Inquiry<'_> {
         remote_pods: &BTreeMap<IpAddr, &str>,
     ) -> io::Result<()> {
         let ends = |outcome: &Outcome| {
-            [outcome.destination.map(|to| to.ip()), self.client.address].into_iter().flatten()
+            let backend = outcome.destination.filter(|_| outcome.tunnel.is_none());
+            [backend.map(|to| to.ip()), self.client.address].into_iter().flatten()
         };
         let is_open = |it: &&Outcome| it.verdict.may_arrive() || it.verdict == Verdict::Unreachable;
         let addresses = explanation.outcomes.iter().filter(is_open).flat_map(ends);

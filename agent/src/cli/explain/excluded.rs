@@ -20,6 +20,7 @@ impl Inquiry<'_> {
     ) -> io::Result<Vec<Excluded>> {
         let is_local = set.membership == Membership::LOCAL;
         let member = || match self.to.proto {
+            _ if self.forwarded_to.is_some() => "the first node has chosen another",
             _ if is_sticky => "session affinity holds this client to another backend",
             Proto::SCTP => "SCTP ports cannot be rewritten",
             _ => "the maps are changing",
@@ -45,6 +46,12 @@ impl Inquiry<'_> {
                     .entry(backend.addr)
                     .or_insert("it is eligible, but not in the maps; run `sluice doctor`".into());
             }
+        }
+        for backend in self.view.state.ejected(frontend, set)? {
+            reasons.insert(
+                backend.socket_addr(),
+                "outlier detection has ejected it, since its handshakes fail".into(),
+            );
         }
         for backend in eligible {
             reasons.remove(&backend.socket_addr());

@@ -16,9 +16,13 @@ impl Inquiry<'_> {
         if ![Proto::TCP, Proto::UDP].contains(&self.to.proto) {
             return Ok(Some("it takes only TCP and UDP".into()));
         }
-        let mut why = "the node does not forward this flow".to_owned();
+        let mut why = match explanation.outcomes.iter().any(|outcome| outcome.tunnel.is_some()) {
+            true => "the tunnel skips this node's stack already".to_owned(),
+            false => "the node does not forward this flow".to_owned(),
+        };
         let forwarded = explanation.outcomes.iter().filter(|outcome| {
             self.client.origin != Origin::Host
+                && outcome.tunnel.is_none()
                 && outcome.verdict.may_arrive()
                 && outcome.destination.is_some_and(|to| !self.view.is_hosts(to.ip()))
         });

@@ -12,4 +12,6 @@ pub struct Inquiry<'a> {
     pub stack: Stack<'a>,
     pub client: Client,
     pub to: Endpoint,
+    /// The backend that another node has chosen, if the flow comes in the tunnel.
+    pub forwarded_to: Option<Endpoint>,
 }

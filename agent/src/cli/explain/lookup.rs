@@ -57,6 +57,14 @@ impl Lookup for &Reader<'_> {
         self.found(self.maps.ranges.get(&RangeKey::host(*addr))).unwrap_or_default()
     }
 
+    fn backend_node(self, backend: &Addr, found: &mut Addr) -> bool {
+        self.found(self.maps.backend_nodes.get(backend)).map(|node| *found = node).is_some()
+    }
+
+    fn peer_answers(self, addr: &Addr) -> Option<bool> {
+        self.found(self.maps.tunnel_peers.get(addr)).map(|peer| peer.answers != 0)
+    }
+
     fn link<T: Default>(self, ifindex: u32, look: impl FnOnce(&Link) -> T) -> T {
         self.found(self.maps.links.get(&ifindex)).as_ref().map_or_else(T::default, look)
     }

@@ -1,5 +1,6 @@
 //! `sluice explain`: what would become of a new flow, worked out from the maps, the routes and the rules.
 
+mod balancer;
 mod client;
 mod doubts;
 mod egress;
@@ -13,10 +14,10 @@ pub mod report;
 mod service;
 mod target;
 
-use std::io;
+use std::{io, net::SocketAddr};
 
 use anyhow::Result;
-use sluice_ebpf::Proto;
+use sluice_ebpf::{Endpoint, Proto};
 
 use self::{client::Origin, inquiry::Inquiry, lookup::Reader, report::Explanation, target::Target};
 use super::{common::Common, objects::ClusterArgs, output::write_json, view::View};
@@ -34,6 +35,9 @@ pub struct Args {
     /// Also make one real connection from the client, and show the hooks that it passes
     #[arg(long)]
     probe: bool,
+    /// The flow comes from another node in the tunnel, for this backend
+    #[arg(long, value_name = "ADDR:PORT", conflicts_with = "probe")]
+    forwarded_to: Option<SocketAddr>,
     /// Over UDP, not TCP
     #[arg(long)]
     udp: bool,
@@ -56,6 +60,9 @@ pub fn run(args: &Args) -> Result<()> {
         stack: Stack::new(&view.kernel, &view.rules),
         client,
         to,
+        forwarded_to: args
+            .forwarded_to
+            .map(|backend| Endpoint::from_socket_addr(backend, to.proto)),
     };
     let mut explanation = inquiry.explain()?;
     inquiry.raise_doubts(&mut explanation)?;

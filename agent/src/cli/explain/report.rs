@@ -12,9 +12,10 @@ use sluice_ebpf::Event;
 use super::client::Client;
 use crate::cli::{
     output::{abridged, cells, or_dash, word, write_aligned},
-    state::ServiceName,
+    state::{ServiceName, balancer_notes},
     trace::line::Line,
 };
+use crate::model::Balancer;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -59,6 +60,8 @@ pub struct FrontendMatch {
     /// The traffic policy that applies to this client.
     pub policy: String,
     pub affinity_seconds: Option<u64>,
+    #[serde(default)]
+    pub balancer: Balancer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,6 +93,8 @@ pub struct Outcome {
     pub checked_up_to: Option<String>,
     /// The Node that gets it next, and can be asked about the rest.
     pub next_node: Option<String>,
+    /// That Node's address, if the flow gets there in the tunnel.
+    pub tunnel: Option<IpAddr>,
 }
 
 impl Verdict {
@@ -124,8 +129,9 @@ pub enum ProbeResult {
 impl Outcome {
     pub fn new(verdict: Verdict, reason: impl Into<String>) -> Self {
         let reason = reason.into();
-        let (destination, link, source, event, checked_up_to, next_node) = Default::default();
-        Self { verdict, destination, link, source, event, reason, checked_up_to, next_node }
+        let (destination, link, source, event, checked_up_to, next_node, tunnel) =
+            Default::default();
+        Self { verdict, destination, link, source, event, reason, checked_up_to, next_node, tunnel }
     }
 
     /// Takes in what was found further on the way. The first thing that is certain to stop the flow decides.
@@ -183,7 +189,10 @@ impl Explanation {
             abridged(&nodes, 3, ", "),
             or_dash(first.next_node.as_ref()),
             first.source.map_or("SOURCE".into(), |source| source.to_string()),
-            or_dash(first.destination),
+            match first.tunnel {
+                Some(_) => format!("{} --forwarded-to {}", self.to, or_dash(first.destination)),
+                None => or_dash(first.destination),
+            },
         );
         self.not_checked.insert(0, what);
     }
@@ -192,7 +201,9 @@ impl Explanation {
         let service = self.frontend.as_ref().map_or("none".into(), |found| {
             let affinity = found.affinity_seconds.map(|seconds| format!(", affinity {seconds}s"));
             let FrontendMatch { name, r#type, policy, .. } = found;
-            format!("{name} ({type}, policy {policy}{})", affinity.unwrap_or_default())
+            let wishes =
+                String::from_iter(balancer_notes(found.balancer).map(|note| format!(", {note}")));
+            format!("{name} ({type}, policy {policy}{}{wishes})", affinity.unwrap_or_default())
         });
         let mut sections = vec![vec![
             cells!["From:", self.client],

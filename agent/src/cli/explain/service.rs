@@ -10,6 +10,7 @@ use sluice_ebpf::{
         ingress::{self, HostSocket, Request},
         service,
         socket::{self, Reason},
+        tunnel,
     },
 };
 
@@ -29,6 +30,7 @@ use crate::{
     dataplane::{flows::now, sockets},
     host::WatchedPods,
     model::Family,
+    plan::balancer,
 };
 
 /// What the first program to meet the flow makes of it.
@@ -118,6 +120,16 @@ impl Inquiry<'_> {
             Origin::Unhooked => {
                 let reason = "its link is no uplink and no pod's; see `sluice node`";
                 return Ok((Path::None, reason.into(), Fate::NotAService));
+            }
+            Origin::External if let Some(backend) = &self.forwarded_to => {
+                let client = self.client.address.map(Addr::from).unwrap_or_default();
+                let fate =
+                    match tunnel::admit(&self.maps, config, (&client, &self.to), backend, frontend)
+                    {
+                        Ok(()) => Fate::Served { client, flags: Some(FlowFlags::EXTERNAL) },
+                        Err(reason) => Fate::Denied(reason),
+                    };
+                return Ok((Path::Packet, "it comes from another node in the tunnel".into(), fate));
             }
             Origin::External => {
                 return Ok((
@@ -252,6 +264,7 @@ impl Inquiry<'_> {
             r#type: frontend_type(frontend.flags).into(),
             policy: policy(&set).into(),
             affinity_seconds: (frontend.affinity.0 != 0).then(|| seconds(frontend.affinity)),
+            balancer: balancer::of_flags(frontend.balancing),
         });
         set
     }
@@ -302,9 +315,15 @@ impl Inquiry<'_> {
                 "the address is in --exempt-addresses, but no socket of this node listens there";
             explanation.notes.push(note.into());
         }
-        let sticky = self.remembered(frontend, &set, client)?;
-        let backends =
-            sticky.map_or_else(|| self.view.state.backends(&set), |backend| Ok(vec![backend]))?;
+        let ejected = self.view.state.ejected(frontend, &set)?;
+        let sticky = self.remembered(frontend, &set, client)?.filter(|it| !ejected.contains(it));
+        let backends = match self.forwarded_to.or(sticky) {
+            Some(backend) => vec![backend],
+            None => Vec::from_iter(
+                self.view.state.backends(&set)?.into_iter().filter(|it| !ejected.contains(it)),
+            ),
+        };
+        self.note_choice(frontend, &backends, explanation)?;
         if explanation.path == Path::Socket
             && self.to.proto == Proto::TCP
             && backends.iter().any(|backend| backend.addr == client)
@@ -328,13 +347,15 @@ impl Inquiry<'_> {
         let listed = HashSet::<_>::from_iter(planned.iter().map(|backend| backend.addr));
         for backend in &backends {
             let choice = Choice { frontend, flags, is_handed_off: is_handed_off(backend) };
-            let mut outcome = self.leave(*backend, Some(choice))?;
+            let forwarded = self.forward(frontend, backend, explanation);
+            let mut outcome = forwarded.map_or_else(|| self.leave(*backend, Some(choice)), Ok)?;
             if self.view.objects.is_ok() && !listed.contains(&backend.socket_addr()) {
                 let reason = "the maps have this backend, and the cluster no longer does; run `sluice doctor`";
                 outcome.meet(Verdict::Unknown, reason);
             }
             explanation.outcomes.push(outcome);
         }
+        self.doubt_direct_replies(frontend, explanation);
         Ok(())
     }
 

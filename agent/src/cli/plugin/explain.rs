@@ -64,13 +64,26 @@ pub fn run(kubectl: &Kubectl, args: &Args) -> Result<()> {
         (explanation.protocol == "SCTP").then_some("--sctp"),
     ];
     let onward = |(index, outcome): (usize, &Outcome)| {
-        Some((index, outcome.next_node.clone()?, outcome.source?, outcome.destination?))
+        Some((
+            index,
+            outcome.next_node.clone()?,
+            outcome.source?,
+            outcome.destination?,
+            outcome.tunnel.is_some(),
+        ))
     };
     let questions = Vec::from_iter(
         explanation.outcomes.iter().enumerate().filter_map(onward).take(MOST_BACKENDS),
     );
-    let answers = in_parallel(&questions, |(_, node, source, to)| {
-        ask(node, &source.to_string(), &to.to_string(), &protocol)
+    let answers = in_parallel(&questions, |(_, node, source, to, is_tunnelled)| {
+        let backend = is_tunnelled.then(|| format!("--forwarded-to={to}"));
+        let dialled = if *is_tunnelled { &explanation.to } else { to };
+        ask(
+            node,
+            &source.to_string(),
+            &dialled.to_string(),
+            &[&protocol[..], &[backend.as_deref()]].concat(),
+        )
     });
     for ((index, node, ..), answer) in questions.iter().zip(answers) {
         match answer {

@@ -6,8 +6,9 @@ use sluice_ebpf::Direction;
 use crate::model::DeviceKind;
 
 /// The socket programs and their attach types. Those that undo a translation come before those that make one.
-pub const SOCKET_PROGRAMS: [(&str, bpf_attach_type); 9] = [
+pub const SOCKET_PROGRAMS: [(&str, bpf_attach_type); 10] = [
     ("sock_release", BPF_CGROUP_INET_SOCK_RELEASE),
+    ("tcp_states", BPF_CGROUP_SOCK_OPS),
     ("recvmsg4", BPF_CGROUP_UDP4_RECVMSG),
     ("recvmsg6", BPF_CGROUP_UDP6_RECVMSG),
     ("getpeername4", BPF_CGROUP_INET4_GETPEERNAME),

@@ -25,9 +25,13 @@ pub fn carry_over(pins: &PinDir, limits: &Limits) -> Result<()> {
         (map.version <= earlier).then(|| RawMap::open(&path).ok()).flatten()
     };
     // The old programs run until the maps are filled. They must not see some Service maps change and others not.
-    let keeps_services = MAPS.iter().filter(|map| map.owner == Owner::Services).all(|map| {
-        unchanged(map).is_some_and(|pinned| pinned.info().max_entries == limits.size_of(map))
-    });
+    let is_known = |map: &&MapSpec| {
+        map.version <= earlier || pins.layout(earlier).join("maps").join(map.name).exists()
+    };
+    let keeps_services =
+        MAPS.iter().filter(|map| map.owner == Owner::Services).filter(is_known).all(|map| {
+            unchanged(map).is_some_and(|pinned| pinned.info().max_entries == limits.size_of(map))
+        });
     fs::create_dir_all(pins.maps())?;
     for map in MAPS.iter().filter(|map| map.owner != Owner::FlowTable) {
         if let Some(pinned) =

@@ -22,7 +22,7 @@ pub fn all() -> Vec<Scenario> {
 }
 
 /// Limits the MTU of `router`'s routes to `to` to 1280 bytes, or lifts that limit.
-fn set_narrow(router: &Host, to: Addresses, narrow: bool) {
+pub fn set_narrow(router: &Host, to: Addresses, narrow: bool) {
     for ip in to.both() {
         let route: Value =
             serde_json::from_str(&router.sh(format!("ip -json route get {ip}"))).must("a route");

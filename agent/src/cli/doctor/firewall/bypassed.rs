@@ -2,7 +2,7 @@
 
 use std::{io, net::IpAddr, ops::RangeInclusive};
 
-use sluice_ebpf::{Endpoint, Frontend, FrontendFlags, Options, Proto};
+use sluice_ebpf::{Balancing, Endpoint, Frontend, FrontendFlags, Options, Proto};
 
 use super::super::finding::{
     Finding,
@@ -41,6 +41,19 @@ pub fn check(view: &View, chains: &Chains<'_>) -> io::Result<Vec<Finding>> {
         let Some(((key, frontend), (cause, fix))) =
             named.find_map(|named| Some((named, why_unseen(view, audience, &named.0)?)))
         else {
+            let mut named = frontends.iter().filter(|(key, frontend)| {
+                frontend.balancing.contains(Balancing::FORWARD) && names(view, rule, key, frontend)
+            });
+            findings.extend(named.next().map(|(key, frontend)| {
+                let problem = format!(
+                    "a rule matches the {} {key:?} of {}, but flows that this node forwards in the tunnel meet only the \
+                     rules of their backend's node",
+                    frontend_type(frontend.flags),
+                    view.state.name(frontend.port)
+                );
+                let fix = "see that every node has the rule, or use --nodeport-source-ranges or loadBalancerSourceRanges";
+                Finding::new(Warning, "FirewallRuleNotOnPath", problem, fix).quoting(rule)
+            }));
             continue;
         };
         let severity =

@@ -1,11 +1,13 @@
 //! Fragments. Only the first has ports, so the later ones copy its translation.
 
-use sluice_ebpf::{Direction, Event, FlowFlags, Fragment, FragmentKey, PortId, Proto, Ticks};
+use sluice_ebpf::{
+    Addr, Detour, Direction, Event, FlowFlags, Fragment, FragmentKey, PortId, Proto, Ticks,
+};
 
+use super::Packet;
 use crate::{
     kernel::{self, Map, Shared},
     maps, observe,
-    packet::Packet,
 };
 
 /// How long a receiver waits for the rest of a datagram.
@@ -25,20 +27,31 @@ fn key(packet: &Packet) -> FragmentKey {
     }
 }
 
+/// If this fails, the later fragments are counted as early.
+#[inline(always)]
+fn remember(key: &FragmentKey, src: Addr, dst: Addr, detour: Detour) {
+    let _ = maps::fragments
+        .put(key, &Fragment { src, dst, seen: kernel::now(), detour, padding: [0; 3] });
+}
+
 /// Untranslated ones are remembered too, which tells them from fragments that overtook their first.
 #[inline(never)]
 pub fn remember_first(packet: &Packet, is_rerouted: bool) {
     let after = &packet.record.after;
-    // If this fails, the later fragments are counted as early.
-    let _ = maps::fragments.put(
+    remember(
         &key(packet),
-        &Fragment {
-            src: after.src,
-            dst: after.dst,
-            seen: kernel::now(),
-            is_rerouted: is_rerouted.into(),
-        },
+        after.src,
+        after.dst,
+        if is_rerouted { Detour::ROUTE } else { Detour::NONE },
     );
+}
+
+/// Notes that a first fragment goes to, or comes from, `packet.tunnel.peer`.
+#[inline(never)]
+pub fn remember_tunnelled(packet: &Packet) {
+    if packet.headers.is_fragment && packet.headers.shape != super::Shape::LaterFragment {
+        remember(&key(packet), packet.record.after.src, packet.tunnel.peer, Detour::TUNNEL);
+    }
 }
 
 /// A detour is recorded under the translated source at ingress, where no such datagram can be.
@@ -51,9 +64,7 @@ fn detour_key(packet: &Packet) -> FragmentKey {
 #[inline(never)]
 pub fn remember_detour(packet: &Packet) {
     let key = detour_key(packet);
-    // If this fails, the later fragments leave where they were routed.
-    let _ = maps::fragments
-        .put(&key, &Fragment { src: key.src, dst: key.dst, seen: kernel::now(), is_rerouted: 0 });
+    remember(&key, key.src, key.dst, Detour::NONE);
 }
 
 #[inline(never)]
@@ -75,6 +86,10 @@ pub fn follow_first(packet: &mut Packet) -> bool {
         return false;
     };
     (packet.record.after.src, packet.record.after.dst) = (first.src, first.dst);
-    packet.flow.flags = FlowFlags::FROM_HOST.when(first.is_rerouted != 0);
+    packet.flow.flags = FlowFlags::FROM_HOST.when(first.detour == Detour::ROUTE);
+    if first.detour == Detour::TUNNEL {
+        (packet.tunnel.peer, packet.record.after.dst) = (first.dst, packet.record.before.dst);
+        packet.flow.flags = FlowFlags::FORWARDED;
+    }
     true
 }

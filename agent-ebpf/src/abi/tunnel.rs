@@ -1,0 +1,74 @@
+//! The tunnel that takes an external client's packets, untranslated, to the backend's node. `docs/load-balancing.md` has
+//! the wire format.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Addr, Port};
+
+super::macros::choice! {
+    TunnelKind {
+        PROBE = 1,
+        ANSWER = 2,
+        /// A packet from the client, or an ICMP error about a reply.
+        REQUEST = 3,
+        /// A packet for the client, translated already.
+        REPLY = 4,
+    }
+}
+
+super::macros::flags! {
+    /// How a flow uses the tunnel. Only the first of these is on the wire.
+    TunnelFlags: u8 {
+        /// All replies go back through the first node.
+        RETURN = 1,
+        /// On the backend's node: the last request came in the tunnel.
+        ARRIVED = 2,
+        /// That request's first node has had no reply yet, and needs one to know that the connection is real.
+        UNCONFIRMED = 4,
+    }
+}
+
+/// What follows the outer UDP header.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct TunnelHeader {
+    pub magic: [u8; 3],
+    pub version: u8,
+    pub kind: TunnelKind,
+    pub flags: TunnelFlags,
+    pub backend_port: Port,
+    pub backend: Addr,
+}
+
+impl TunnelHeader {
+    pub const MAGIC: [u8; 3] = *b"slc";
+    pub const VERSION: u8 = 1;
+
+    #[inline(always)]
+    pub fn new(kind: TunnelKind) -> Self {
+        Self { magic: Self::MAGIC, version: Self::VERSION, kind, ..Self::zeroed() }
+    }
+
+    /// What the tunnel adds to a packet. The outer header is of the inner one's family.
+    #[inline(always)]
+    pub const fn overhead(is_v4: bool) -> u32 {
+        size_of::<Self>() as u32 + 8 + if is_v4 { 20 } else { 40 }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct TunnelSettings {
+    /// Zero until some Service asks for the tunnel.
+    pub port: Port,
+    pub padding: u16,
+}
+
+/// Another Node's address.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct TunnelPeer {
+    /// The programs count its answers to probes, and the agent zeroes this when they stop. So while no agent runs, a peer
+    /// stays as it was.
+    pub answers: u64,
+}

@@ -1,0 +1,41 @@
+//! Keeping the client's address to a remote backend. See `docs/load-balancing.md`.
+//!
+//! The first node chooses the backend, and sends the packets untranslated to that backend's node, which translates them.
+//! Only an uplink with Ethernet headers can be an end of the tunnel.
+
+pub mod backend_node;
+pub mod first_node;
+mod mss;
+mod receive;
+mod send;
+mod split;
+
+use sluice_ebpf::{Event, Flow, FlowKey, Port, Tuple};
+
+pub use self::receive::receive;
+use crate::{
+    kernel::{Map, Shared, Skb, Verdict, single},
+    maps, observe,
+    packet::Packet,
+};
+
+/// `None` until some Service has asked for the tunnel.
+#[inline(always)]
+fn port() -> Option<Port> {
+    single(&maps::tunnel).map(|settings| settings.get().port).filter(|port| port.0 != 0)
+}
+
+/// The record that the tuple at ingress leads to, and its key.
+#[inline(always)]
+fn find(tuple: &Tuple) -> Option<(FlowKey, Shared<Flow>)> {
+    let key = maps::flow_aliases.at(&maps::secret()?.alias_key(tuple))?.get().flow;
+    Some((key, maps::flows.at(&key)?))
+}
+
+/// The verdict that a step has left in `packet.tunnel`, or a drop if it failed.
+#[inline(always)]
+fn conclude(skb: Skb, packet: &mut Packet, result: Result<(), Event>) -> Verdict {
+    let Err(reason) = result else { return packet.tunnel.verdict };
+    observe::note_packet(skb, packet, reason);
+    Verdict::DROP
+}

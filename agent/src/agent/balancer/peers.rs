@@ -1,0 +1,139 @@
+//! The tunnel's peers: whose packets the programs accept, and who answers probes.
+
+use std::{
+    collections::{HashMap, HashSet},
+    io,
+    net::UdpSocket,
+    os::fd::AsRawFd,
+};
+
+use anyhow::{Context, Result};
+use sluice_ebpf::{Addr, Balancing, Port, TunnelHeader, TunnelKind, TunnelPeer, TunnelSettings};
+
+use super::Services;
+use crate::{agent::shared::Shared, dataplane::Maps, text::abridged};
+
+/// After this many probes in a row without an answer, new flows get an SNAT.
+const PATIENCE: u32 = 3;
+
+#[derive(Default)]
+struct Probed {
+    answers: u64,
+    misses: u32,
+}
+
+pub struct Peers {
+    shared: Shared,
+    maps: Maps,
+    /// The Nodes that have a backend of a Service that asks for the tunnel.
+    probed: HashMap<Addr, Probed>,
+}
+
+impl Peers {
+    pub fn new(shared: &Shared, maps: &Maps) -> Self {
+        Self { shared: shared.clone(), maps: maps.clone(), probed: HashMap::new() }
+    }
+
+    pub fn follow(&mut self, services: &Services, nodes: &HashSet<Addr>) -> Result<()> {
+        let is_asked_for =
+            services.values().any(|service| service.flags.contains(Balancing::FORWARD));
+        // Connections outlive an annotation, so a port that has been opened stays open.
+        if !is_asked_for && self.maps.tunnel.single()?.port.0 == 0 {
+            return Ok(());
+        }
+        let wanted =
+            HashSet::<_>::from_iter(services.values().flat_map(|service| &service.peers).copied());
+        self.write(nodes, &wanted).context("cannot write the tunnel's peers")?;
+        self.probed.retain(|node, _| wanted.contains(node));
+        let new = Vec::from_iter(wanted.into_iter().filter(|node| !self.probed.contains_key(node)));
+        self.probed.extend(new.iter().map(|&node| (node, Probed::default())));
+        self.probe(&new)
+    }
+
+    fn write(&self, nodes: &HashSet<Addr>, probed: &HashSet<Addr>) -> io::Result<()> {
+        let (map, held) = (
+            &self.maps.tunnel_peers,
+            HashMap::<_, _>::from_iter(self.maps.tunnel_peers.entries()?),
+        );
+        held.keys().filter(|node| !nodes.contains(node)).try_for_each(|node| map.delete(node))?;
+        for node in nodes {
+            // An answer counts only for as long as it is asked for.
+            if held.get(node).is_none_or(|peer| peer.answers != 0 && !probed.contains(node)) {
+                map.put(node, &TunnelPeer::default())?;
+            }
+        }
+        self.maps.tunnel.put(
+            &0,
+            &TunnelSettings { port: Port::new(self.shared.settings.tunnel_port), padding: 0 },
+        )
+    }
+
+    pub fn round(&mut self) -> Result<()> {
+        let mut silent = Vec::new();
+        for (node, probed) in &mut self.probed {
+            let answers = self.maps.tunnel_peers.get(node)?.unwrap_or_default().answers;
+            probed.misses =
+                if answers > probed.answers { 0 } else { probed.misses.saturating_add(1) };
+            probed.answers = answers;
+            if probed.misses > PATIENCE {
+                silent.push(node.ip());
+                if std::mem::take(&mut probed.answers) != 0 {
+                    self.maps.tunnel_peers.replace(node, &TunnelPeer::default())?;
+                }
+            }
+        }
+        silent.sort();
+        let problem = (!silent.is_empty()).then(|| {
+            let message = format!(
+                "probes on the tunnel get no answer from {}, so backends there see this node's address in place of their \
+                 clients'; run sluice there, and let UDP port {} through between the Nodes, both ways",
+                abridged(&silent, 5, ", "),
+                self.shared.settings.tunnel_port
+            );
+            self.shared.reporter.node_problem("TunnelPeerSilent", message)
+        });
+        self.shared.reporter.set_standing("tunnel", problem);
+        self.probe(&Vec::from_iter(self.probed.keys().copied()))
+    }
+
+    /// The programs take the answers.
+    fn probe(&self, nodes: &[Addr]) -> Result<()> {
+        let probe = TunnelHeader::new(TunnelKind::PROBE);
+        for family in [true, false]
+            .map(|is_v4| Vec::from_iter(nodes.iter().filter(|node| node.is_v4() == is_v4)))
+        {
+            let Some(first) = family.first() else { continue };
+            let Some(own) = self.maps.config.single()?.node.like(first) else { continue };
+            let socket = socket(own)
+                .with_context(|| format!("cannot send the tunnel's probes from {own:?}"))?;
+            for node in family {
+                // A probe that cannot be sent is one that gets no answer.
+                let _ = socket.send_to(
+                    bytemuck::bytes_of(&probe),
+                    (node.ip(), self.shared.settings.tunnel_port),
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Over IPv6 it sends no checksum, since a network that drops the tunnel's packets for that must drop its probes too.
+#[expect(unsafe_code, reason = "no crate of ours has this socket option")]
+fn socket(own: Addr) -> io::Result<UdpSocket> {
+    const UDP_NO_CHECK6_TX: i32 = 101;
+    let (socket, on) = (UdpSocket::bind((own.ip(), 0))?, 1_i32);
+    socket.set_nonblocking(true)?;
+    // SAFETY: the kernel reads one `int`.
+    let set = unsafe {
+        libc::setsockopt(
+            socket.as_raw_fd(),
+            libc::IPPROTO_UDP,
+            UDP_NO_CHECK6_TX,
+            (&raw const on).cast(),
+            4,
+        )
+    };
+    nix::errno::Errno::result(set)?;
+    Ok(socket)
+}

@@ -1,0 +1,225 @@
+//! What a backend's node accepts from the tunnel. The header is built here from its description in the manual.
+
+use std::net::{IpAddr, SocketAddr};
+
+use etherparse::{NetHeaders, PacketHeaders, TransportHeader};
+use fastrand::Rng;
+use sluice::model::Family;
+use sluice_ebpf::*;
+
+use crate::{
+    bench::*,
+    build::{Transport::*, *},
+};
+
+const PORT: u16 = 8476;
+const PEER: Place = Place::new("100.64.0.12", "fd00:64::12");
+const PROBE: u8 = 1;
+const REQUEST: u8 = 3;
+const REPLY: u8 = 4;
+
+/// A node on which [`BACKEND`] is local, and whose NodePort admits only [`OUTSIDE`] if `is_limited`.
+fn backends_node(is_limited: bool) -> Bench {
+    let bench = Bench::new(1 << 14);
+    let maps = &bench.maps;
+    maps.tunnel.put(&0, &TunnelSettings { port: Port::new(PORT), padding: 0 }).unwrap();
+    for (key, membership) in maps.members.entries().unwrap() {
+        let is_local =
+            FAMILIES.iter().any(|&family| key.backend.socket_addr() == BACKEND.at(family));
+        maps.members.put(&key, &(membership - Membership::REMOTE.when(is_local))).unwrap();
+    }
+    for family in FAMILIES {
+        maps.tunnel_peers.put(&PEER.ip(family).into(), &TunnelPeer::default()).unwrap();
+        maps.sources
+            .put(&SourceKey::new(SetId(7), RangeKey::host(OUTSIDE.ip(family).into())), &1)
+            .unwrap();
+    }
+    for (key, frontend) in maps.frontends.entries().unwrap() {
+        if is_limited && frontend.flags.contains(FrontendFlags::NODE_PORT) {
+            maps.frontends.put(&key, &Frontend { sources: SetId(7), ..frontend }).unwrap();
+        }
+    }
+    bench
+}
+
+fn wrapped(kind: u8, backend: SocketAddr, inner: &[u8]) -> Packet {
+    let family = Family::of(backend.ip());
+    let address = match backend.ip() {
+        IpAddr::V4(ip) => ip.to_ipv6_mapped(),
+        IpAddr::V6(ip) => ip,
+    };
+    let payload =
+        [b"slc", &[1, kind, 0][..], &backend.port().to_be_bytes(), &address.octets(), inner]
+            .concat();
+    Packet::new(PEER.port(family, 50_000), NODE.port(family, PORT), UdpWithoutChecksum)
+        .carrying(&payload)
+}
+
+fn request(backend: SocketAddr, inner: &Packet) -> Packet {
+    wrapped(REQUEST, backend, &inner.bytes()[ETHERNET..])
+}
+
+/// A client's first packet, to the NodePort at the first node's address.
+fn first(family: Family, transport: Transport) -> Packet {
+    Packet::new(OUTSIDE.at(family), PEER.port(family, NODE_PORT.at(family).port()), transport)
+}
+
+#[test]
+fn a_request_reaches_only_a_local_backend_of_the_frontend_that_it_names() {
+    let bench = backends_node(true);
+    for family in FAMILIES {
+        let (syn, backend) = (first(family, tcp(SYN)), BACKEND.at(family));
+        let refuses =
+            |packet: Packet, reason| drop(bench.counts(FROM_UPLINK, &packet.bytes(), DROP, reason));
+        for other in [POD.at(family), BACKEND.port(family, 22), NODE.port(family, 22)] {
+            refuses(request(other, &syn), Event::TunnelRefused);
+        }
+        for dialled in [SERVICE.at(family), backend, NODE.port(family, 22)] {
+            refuses(request(backend, &syn.to(dialled)), Event::TunnelRefused);
+        }
+        refuses(request(backend, &syn.from(PEER.port(family, 1))), Event::TunnelRefused);
+        refuses(request(backend, &syn.from(ROUTER.port(family, 1))), Event::SourceRange);
+        refuses(request(backend, &syn.with(Echo { reply: false })), Event::TunnelRefused);
+        refuses(wrapped(REPLY, backend, &syn.reply().bytes()[ETHERNET..]), Event::TunnelRefused);
+        refuses(wrapped(9, backend, &[]), Event::TunnelRefused);
+        let mut newer = request(backend, &syn);
+        newer.payload[3] = 2;
+        refuses(newer, Event::TunnelRefused);
+
+        // From any other address it is a datagram like any other.
+        for kind in [REQUEST, PROBE] {
+            let mut packet = request(backend, &syn).from(ROUTER.port(family, 50_000));
+            packet.payload[4] = kind;
+            bench.passes(FROM_UPLINK, &packet);
+        }
+        assert!(bench.flows().iter().all(|flow| flow.client.ip() != OUTSIDE.ip(family)));
+
+        bench.turns(FROM_UPLINK, &request(backend, &syn), &syn.to(backend));
+    }
+    // The same packet is refused once the backend is another node's.
+    for (key, membership) in bench.maps.members.entries().unwrap() {
+        bench.maps.members.put(&key, &(membership | Membership::REMOTE)).unwrap();
+    }
+    let datagram = request(BACKEND.at(Family::V4), &first(Family::V4, Udp));
+    bench.counts(FROM_UPLINK, &datagram.bytes(), DROP, Event::TunnelRefused);
+}
+
+#[test]
+fn a_probe_is_answered_to_the_tunnels_port() {
+    let bench = backends_node(false);
+    for family in FAMILIES {
+        for transport in [Udp, UdpWithoutChecksum] {
+            let probe = wrapped(PROBE, BACKEND.at(family), &[]).with(transport);
+            let mut answer = probe.from(NODE.port(family, 50_000)).to(PEER.port(family, PORT));
+            answer.payload[4] = 2;
+            let run = bench.run(FROM_UPLINK, &probe.bytes());
+            assert_eq!(
+                (run.verdict, &run.packet[ETHERNET..]),
+                (REDIRECT, &answer.bytes()[ETHERNET..])
+            );
+        }
+    }
+}
+
+#[test]
+fn a_syns_segment_size_is_lowered_wherever_the_option_lies() {
+    let bench = backends_node(false);
+    // The test's link is `lo`.
+    let most = |family| 65_536 - if family == Family::V4 { 92 } else { 132 };
+    for (family, skipped) in
+        FAMILIES.into_iter().flat_map(|family| (0..4).map(move |skipped| (family, skipped)))
+    {
+        let with_size = |packet: &Packet, size: u32| {
+            let options =
+                [&[1; 3][..skipped], &[2, 4], &size.to_be_bytes()[2..], &[1; 4][skipped..]]
+                    .concat();
+            with_tcp_options(packet, &options)
+        };
+        let syn =
+            first(family, tcp(SYN)).from(OUTSIDE.port(family, 2000 + skipped as u16)).carrying(&[]);
+        let outer = wrapped(REQUEST, BACKEND.at(family), &with_size(&syn, 65_535)[ETHERNET..]);
+        let run = bench.run(FROM_UPLINK, &outer.bytes());
+        assert_eq!(run.packet, with_size(&syn.to(BACKEND.at(family)), most(family)));
+    }
+}
+
+/// The options take the payload's place, and the header is made to cover them.
+fn with_tcp_options(packet: &Packet, options: &[u8]) -> Vec<u8> {
+    let mut frame = packet.carrying(options).bytes();
+    let tcp = frame.len() - options.len() - 20;
+    let more = (options.len() as u8 / 4) << 4;
+    frame[tcp + 12] += more;
+    let sum =
+        u32::from(!u16::from_be_bytes([frame[tcp + 16], frame[tcp + 17]])) + (u32::from(more) << 8);
+    frame[tcp + 16..][..2].copy_from_slice(&(!((sum + (sum >> 16)) as u16)).to_be_bytes());
+    frame
+}
+
+/// The two ends of a TCP or UDP packet, or of its first fragment's addresses.
+fn ends(frame: &[u8]) -> Option<(IpAddr, IpAddr, Option<u16>)> {
+    let packet = etherparse::LaxPacketHeaders::from_ethernet(frame).ok()?;
+    let (src, dst) = match packet.net? {
+        NetHeaders::Ipv4(ip, _) => (ip.source.into(), ip.destination.into()),
+        NetHeaders::Ipv6(ip, _) => (ip.source.into(), ip.destination.into()),
+        _ => return None,
+    };
+    let port = PacketHeaders::from_ethernet_slice(frame).ok().and_then(|packet| {
+        match packet.transport? {
+            TransportHeader::Tcp(tcp) => Some(tcp.destination_port),
+            TransportHeader::Udp(udp) => Some(udp.destination_port),
+            _ => None,
+        }
+    });
+    Some((src, dst, port))
+}
+
+#[test]
+fn a_damaged_packet_goes_to_the_backend_or_nowhere() {
+    let (bench, mut random) = (backends_node(true), Rng::with_seed(19));
+    let mut outcomes = [0; 3];
+    for number in 0..4000 {
+        let family = FAMILIES[random.usize(..2)];
+        let transport = [tcp(SYN), tcp(ACK), tcp(RST), Udp][random.usize(..4)].clone();
+        let mut inner = first(family, transport).from(OUTSIDE.port(family, 1024 + number / 4));
+        inner.options = random.usize(..8).saturating_sub(5);
+        if random.u8(..8) == 0 {
+            inner = inner.reply().error(ROUTER.ip(family), [(3, 4), (2, 0)], 8);
+        }
+        let mut outer = request(BACKEND.at(family), &inner);
+        for _ in 0..random.u8(..4) {
+            let at = random.usize(..outer.payload.len());
+            outer.payload[at] =
+                if random.bool() { random.u8(..) } else { outer.payload[at] ^ 1 << random.u8(..8) };
+        }
+        if random.u8(..6) == 0 {
+            outer.payload.truncate(random.usize(..outer.payload.len()));
+        }
+        let (frame, run) = (outer.bytes(), bench.run(FROM_UPLINK, &outer.bytes()));
+        let outcome = match (run.verdict, ends(&run.packet)) {
+            (DROP, _) => 0,
+            (NEXT, _) if run.packet == frame => 1,
+            (NEXT, Some((src, dst, port))) => {
+                assert_eq!(dst, BACKEND.ip(family), "{outer:?}");
+                assert!(
+                    port.is_none_or(|port| port == 8080 && src == OUTSIDE.ip(family)),
+                    "{outer:?}"
+                );
+                2
+            }
+            // A reset for the client, or the answer to what has become a probe.
+            (REDIRECT, Some((_, dst, _)))
+                if [OUTSIDE.ip(family), PEER.ip(family)].contains(&dst) =>
+            {
+                0
+            }
+            other => panic!("{other:?} for {outer:?}"),
+        };
+        outcomes[outcome] += 1;
+    }
+    assert!(outcomes.iter().all(|&count| count > 100), "{outcomes:?}");
+    let is_sound = |flow: &Flow| {
+        let family = Family::of(flow.client.ip());
+        flow.client.ip() == OUTSIDE.ip(family) && flow.backend().socket_addr() == BACKEND.at(family)
+    };
+    assert!(bench.flows().iter().all(is_sound));
+}

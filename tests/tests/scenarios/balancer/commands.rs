@@ -1,0 +1,81 @@
+//! What `explain`, `trace`, `flows` and `doctor` say of the tunnel.
+
+use anyhow::ensure;
+use sluice_tests::{Cluster, Family, Protocol, Setup, eventually, json};
+
+use super::{forwarded, json_of, wait_for_tunnel};
+use crate::runner::{Scenario, scenario};
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario(the_commands_show_the_choice_and_the_tunnel)
+            .setup(Setup::with_netfilter_nat)
+            .once(),
+    ]
+}
+
+fn the_commands_show_the_choice_and_the_tunnel(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let web = c.apply(forwarded("direct", &[&far]).annotate("algorithm", "maglev"));
+    wait_for_tunnel(c, node1);
+    let dial = web.balancer_ip().dial(Family::V4, Protocol::Tcp);
+    let (client, backend) = (c.outside.addresses.v4, format!("{}:8080", far.addresses.v4));
+    let mut connection = c.outside.connect(dial);
+    connection.answer();
+
+    for (node, kind, peer) in [(node1, "forward", node2), (node2, "service", node1)] {
+        let rows = json_of(node, "flows --service test/direct");
+        let [row] = &rows[..] else { panic!("{rows:?}") };
+        assert_eq!([&row["kind"], &row["translated"]["destination"]], [kind, &backend]);
+        assert_eq!(
+            [&row["state"], &row["tunnel"]],
+            ["established", &peer.addresses.v4.to_string()]
+        );
+        assert_eq!(json_of(node, "doctor"), [0; 0]);
+    }
+    for (node, event) in [(node1, "tunnel_out"), (node2, "tunnel_in")] {
+        let trace =
+            node.spawn(node.agent.cli_command(&["trace", "--address", &client.to_string()]));
+        eventually(format_args!("{} traces {event}", node.name), || {
+            connection.answer();
+            let outer = format!("{}:8476", node2.addresses.v4);
+            ensure!(
+                trace.log().lines().any(|line| line.contains(event) && line.contains(&outer)),
+                trace.log()
+            );
+            Ok(())
+        });
+    }
+
+    let question = format!("explain --from {client} --to {}", dial.address);
+    let text = node1.agent.cli(&Vec::from_iter(question.split(' ')));
+    let onward = format!("{question} --forwarded-to {backend}");
+    for part in [
+        "forwarding direct, maglev",
+        "meets no netfilter rule on this node",
+        "If it checks sources",
+        &onward,
+    ] {
+        assert!(text.contains(part), "{text}");
+    }
+    let outcome = json_of(node1, &question)[0]["outcomes"][0].take();
+    assert_eq!(
+        [&outcome["source"], &outcome["tunnel"], &outcome["nextNode"]],
+        [&json!(client), &json!(node2.addresses.v4), &json!("node2")]
+    );
+    let verdict = || json_of(node2, &onward)[0]["outcomes"][0]["verdict"].take();
+    assert_eq!(verdict(), "delivered");
+
+    // The same rule stops the client only on the backend's node.
+    let rule = format!(
+        "table inet blocked {{ chain in {{ type filter hook prerouting priority raw; ip saddr {client} ip daddr {} drop; }}; }}",
+        dial.address.ip()
+    );
+    node1.nft(&rule);
+    c.probe(&c.outside, dial).at_once().answers();
+    assert_eq!(json_of(node1, "doctor")[0]["check"], "FirewallRuleNotOnPath");
+    node2.nft(&rule);
+    c.probe(&c.outside, dial).is_dropped();
+    assert_eq!(verdict(), "dropped");
+}

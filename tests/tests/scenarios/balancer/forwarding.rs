@@ -1,0 +1,228 @@
+//! A remote backend sees the client's address.
+
+use anyhow::ensure;
+use sluice_tests::address::{OUTSIDE, VIRTUAL};
+use sluice_tests::{Cluster, Host, Network, Node, Proxy, Service, Setup, eventually, json};
+
+use super::{MODES, forwarded, json_of, wait_for_tunnel};
+use crate::common::{Counter, client_near_far, expect_problem};
+use crate::migration::{all_answer, hold};
+use crate::packet_path::{firewalls::drop_invalid, metric};
+use crate::runner::{Need, Scenario, scenario};
+
+pub fn all() -> Vec<Scenario> {
+    vec![
+        scenario(every_backend_sees_the_client)
+            .setup(Setup::without_netfilter_nat)
+            .on_every_kernel(),
+        scenario(only_the_backends_node_filters).setup(Setup::with_netfilter_nat),
+        scenario(only_tunnel_passes_a_network_that_checks_sources).once(),
+        scenario(source_ranges_and_affinity_hold).once(),
+        scenario(a_closed_port_falls_back_to_snat).once(),
+        scenario(a_node_with_kube_proxy_gets_snat)
+            .setup(|setup| setup.proxy_on(2, Some(Proxy::Nftables)))
+            .on(&[Network::Routed])
+            .needs(Need::ApiServer),
+        scenario(changes_and_restarts_break_no_connection).once(),
+        scenario(a_bad_value_gets_an_event_and_the_flags_default)
+            .setup(|setup| setup.flag("--forwarding=direct").flag("--tunnel-port=7000"))
+            .once()
+            .needs(Need::ApiServer),
+    ]
+}
+
+fn every_backend_sees_the_client(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let [client, near, far] = client_near_far(c);
+    let hosted = c.host_network_pod("hosted", node2);
+    let backends = [&*near, &*far, &*hosted];
+    for mode in MODES {
+        let web = c.apply(forwarded(mode, &backends));
+        wait_for_tunnel(c, node1);
+        c.probe(&c.outside, web.external_frontends(node1))
+            .at_once()
+            .seen_as(&c.outside)
+            .reaches(&backends);
+        // Clients in the cluster go on as they did, even on the backend's own node.
+        for inside in [&*client, &*far, &**node2] {
+            c.probe(inside, web.node_port(node1).tcp()).at_once().answers();
+        }
+    }
+    assert_eq!(metric(node1, "dataplane_events_total", "tunnel_fallback"), 0);
+    assert_eq!(metric(node2, "drops_total", "tunnel_refused"), 0);
+}
+
+fn only_the_backends_node_filters(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let (far, hosted) = (c.pod("far", node2), c.host_network_pod("hosted", node2));
+    let stranger = c.lan_host("stranger", 40);
+    let services = MODES.map(|mode| c.apply(forwarded(mode, &[&far, &hosted])));
+    wait_for_tunnel(c, node1);
+    node1.nft("table inet closed { chain forward { type filter hook forward priority 0; policy drop; }; }");
+    // As a NetworkPolicy does, and a firewall that admits what it sees translated.
+    drop_invalid(node2);
+    let admit = format!(
+        "ct state established accept
+        ct status dnat ip saddr {} accept
+        ct status dnat ip6 saddr {} accept
+        th dport 8080 drop",
+        OUTSIDE.v4, OUTSIDE.v6
+    );
+    let chains = ["forward", "input"]
+        .map(|hook| format!("chain {hook} {{ type filter hook {hook} priority 0\n{admit}\n}}"));
+    node2.nft(format!("table inet policy {{\n{}\n}}", chains.join("\n")));
+    for web in &services {
+        c.probe(&c.outside, web.external_frontends(node1))
+            .seen_as(&c.outside)
+            .reaches(&[&far, &hosted]);
+        c.probe(&stranger, web.node_port(node1).tcp()).is_dropped();
+    }
+}
+
+/// A match for what `node` sends from an address that is not its own.
+pub fn spoofed_by(node: &Node) -> [String; 2] {
+    let link: sluice_tests::Value = node.sh("ip -json link show eth0").parse().unwrap();
+    let mac = link[0]["address"].as_str().unwrap();
+    [
+        format!("ether saddr {mac} ip saddr {}", VIRTUAL.v4),
+        format!("ether saddr {mac} ip6 saddr {}", VIRTUAL.v6),
+    ]
+}
+
+fn only_tunnel_passes_a_network_that_checks_sources(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let [direct, tunnel] = MODES.map(|mode| c.apply(forwarded(mode, &[&far])));
+    wait_for_tunnel(c, node1);
+    let [from_first, from_second] =
+        [node1, node2].map(|node| Counter::new(&c.gateway, "prerouting", &spoofed_by(node)));
+    let mut held = hold(&[(&c.outside, direct.balancer_ip())]);
+    (0..100).for_each(|_| all_answer(&mut held));
+    c.probe(&c.outside, direct.balancer_ip().udp()).at_once().answers();
+    assert_eq!(from_first.packets(), 2, "only the two SYN-ACKs pass the first node");
+    assert!(from_second.packets() >= 200);
+
+    let rules = spoofed_by(node2).map(|spoofed| spoofed + " drop\n").concat();
+    c.gateway.nft(format!(
+        "table inet sources {{ chain check {{ type filter hook prerouting priority 0\n{rules}}}\n}}"
+    ));
+    c.probe(&c.outside, tunnel.balancer_ip()).at_once().seen_as(&c.outside).reaches(&[&far]);
+    c.probe(&c.outside, direct.balancer_ip().udp()).is_dropped();
+}
+
+fn source_ranges_and_affinity_hold(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let pods = [("a", node1), ("b", node2), ("c", node2)].map(|(name, node)| c.pod(name, node));
+    let stranger = c.lan_host("stranger", 40);
+    stranger.route(VIRTUAL, node1.addresses);
+    for mode in MODES {
+        let web = forwarded(mode, &[&pods[1], &pods[2]]).affinity(None);
+        let web = c.apply(web.spec(json!({"loadBalancerSourceRanges": OUTSIDE.both()})));
+        wait_for_tunnel(c, node1);
+        c.probe(&c.outside, web.balancer_ip()).at_once().seen_as(&c.outside).sticks();
+        c.probe(&stranger, web.balancer_ip()).is_dropped();
+        c.probe(&stranger, web.node_port(node1)).seen_as(&stranger).sticks();
+    }
+}
+
+#[track_caller]
+fn falls_back(c: &Cluster, web: &Service, far: &Host) {
+    let [node1, node2] = c.nodes();
+    eventually("doctor names the silent node", || {
+        let findings = json_of(node1, "doctor");
+        ensure!(findings.len() == 1 && findings[0]["check"] == "TunnelPeerSilent", "{findings:?}");
+        let names_both = node2
+            .addresses
+            .both()
+            .iter()
+            .all(|ip| findings[0].to_string().contains(&ip.to_string()));
+        ensure!(names_both && findings[0]["severity"] == "warning", "{findings:?}");
+        Ok(())
+    });
+    c.probe(&c.outside, web.external_frontends(node1))
+        .at_once()
+        .seen_as_any_address_of(node1)
+        .reaches(&[far]);
+    assert!(metric(node1, "dataplane_events_total", "tunnel_fallback") > 0);
+}
+
+fn a_closed_port_falls_back_to_snat(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let web = c.apply(forwarded("tunnel", &[&far]));
+    wait_for_tunnel(c, node1);
+    node1.nft("table inet closed { chain out { type filter hook output priority 0; udp dport 8476 drop; }; }");
+    falls_back(c, &web, &far);
+    let mut held = hold(&[(&c.outside, web.balancer_ip())]);
+
+    node1.nft("delete table inet closed");
+    wait_for_tunnel(c, node1);
+    c.probe(&c.outside, web.balancer_ip().tcp()).at_once().seen_as(&c.outside).answers();
+    all_answer(&mut held);
+}
+
+fn a_node_with_kube_proxy_gets_snat(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let web = c.apply(forwarded("direct", &[&far]));
+    c.probe(&c.outside, web.node_port(node1)).reaches(&[&far]);
+    falls_back(c, &web, &far);
+}
+
+fn changes_and_restarts_break_no_connection(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let [_, near, far] = client_near_far(c);
+    let mut web = c.apply(Service::new("web").with_balancer().backends(&[&near, &far]));
+    let mut held = Vec::new();
+    for (forwarding, algorithm) in [
+        ("snat", "random"),
+        ("direct", "maglev"),
+        ("tunnel", "least-connections"),
+        ("direct", "random"),
+        ("snat", "maglev"),
+    ] {
+        web = c.apply(web.annotate("forwarding", forwarding).annotate("algorithm", algorithm));
+        if forwarding == "snat" {
+            c.settle()
+        } else {
+            wait_for_tunnel(c, node1)
+        }
+        (0..8).for_each(|_| held.extend(hold(&[(&c.outside, web.balancer_ip())])));
+        all_answer(&mut held);
+    }
+    web = c.apply(web.annotate("forwarding", "tunnel"));
+    wait_for_tunnel(c, node1);
+    for node in [node1, node2] {
+        node.agent.kill();
+    }
+    all_answer(&mut held);
+    c.probe(&c.outside, web.balancer_ip())
+        .unsettled()
+        .at_once()
+        .seen_as(&c.outside)
+        .reaches(&[&near, &far]);
+    // The flows move to a table of another size.
+    for node in [node1, node2] {
+        node.agent.set_flags(["--max-flows=50000"]).start();
+    }
+    all_answer(&mut held);
+    c.probe(&c.outside, web.balancer_ip()).at_once().seen_as(&c.outside).reaches(&[&near, &far]);
+}
+
+fn a_bad_value_gets_an_event_and_the_flags_default(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let bad = c.apply(forwarded("dsr", &[&far]).annotate("algorithm", " Maglev\n"));
+    let plain = c.apply(forwarded("snat", &[&far]));
+    expect_problem(c, "dsr", "InvalidAnnotation");
+    assert!(
+        node1
+            .agent
+            .log()
+            .contains(r#"sluice.io/forwarding, "dsr" is none of snat, direct, tunnel"#)
+    );
+    wait_for_tunnel(c, node1);
+    c.probe(&c.outside, bad.balancer_ip()).at_once().seen_as(&c.outside).answers();
+    c.probe(&c.outside, plain.balancer_ip()).at_once().seen_as_any_address_of(node1).answers();
+    assert!(json_of(node1, "services test/dsr").iter().all(|row| row["algorithm"] == "maglev"));
+}
