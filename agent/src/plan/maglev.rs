@@ -83,8 +83,8 @@ mod tests {
     /// Nodes of different releases must pick alike.
     #[test]
     fn the_table_and_the_hash_never_change() {
-        assert_eq!(table(&[1, 2, 3].map(backend))[..12], [0; 12]);
+        assert_eq!(table(&[1, 2, 3].map(backend))[..12], [0, 1, 2, 0, 0, 1, 0, 1, 1, 2, 1, 1]);
         let client = Addr::from(std::net::IpAddr::from([198, 51, 100, 10]));
-        assert_eq!(flow_hash(&Frontend::default(), &client, Port::new(40_000)), 0);
+        assert_eq!(flow_hash(&Frontend::default(), &client, Port::new(40_000)), 0x0fa2_b482);
     }
 }

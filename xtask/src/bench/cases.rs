@@ -11,6 +11,8 @@ pub enum Path {
     /// To a backend on another node.
     NodePort,
     Masqueraded,
+    /// To a backend on another node.
+    BalancerIp,
 }
 
 #[derive(Clone, Copy)]
@@ -30,6 +32,10 @@ impl Case {
             .flat_map(|workload| PATHS.map(|path| Self { workload, path, cpus: 1 }))
     }
 
+    pub fn through_a_balancer() -> impl Iterator<Item = Self> {
+        Workload::ALL.into_iter().map(|workload| Self { workload, path: Path::BalancerIp, cpus: 1 })
+    }
+
     pub const BOTH_CORES: Self =
         Self { workload: Workload::Connection, path: Path::ClusterIp, cpus: 2 };
 
@@ -39,6 +45,7 @@ impl Case {
             Path::ClusterIp => "ClusterIP",
             Path::NodePort => "NodePort",
             Path::Masqueraded => "masqueraded",
+            Path::BalancerIp => "balancer IP",
         };
         format!(
             "{}, {path}{}",
@@ -70,3 +77,4 @@ pub const UNTRACKED: Setting =
 pub const BRIDGE: Setting =
     Setting { title: "the same, bridged pods", network: Network::Bridge, ..ROUTED };
 pub const VXLAN: Setting = Setting { title: "the same, VXLAN", network: Network::Vxlan, ..ROUTED };
+pub const FORWARDING: Setting = Setting { title: "the same, by forwarding", ..ROUTED };

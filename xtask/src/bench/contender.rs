@@ -17,6 +17,10 @@ pub struct Contender {
 pub const SLUICE: Contender = Contender { name: "sluice", proxy: Proxy::Sluice, flags: &[] };
 pub const SLUICE_SLOW: Contender =
     Contender { name: "sluice, fast path off", proxy: Proxy::Sluice, flags: &["--fast-path=off"] };
+pub const DIRECT: Contender =
+    Contender { name: "sluice, direct", flags: &["--forwarding=direct"], ..SLUICE };
+pub const TUNNEL: Contender =
+    Contender { name: "sluice, tunnel", flags: &["--forwarding=tunnel"], ..SLUICE };
 pub const NFTABLES: Contender = Contender { name: "nftables", proxy: Proxy::Nftables, flags: &[] };
 pub const IPTABLES: Contender = Contender { name: "iptables", proxy: Proxy::Iptables, flags: &[] };
 

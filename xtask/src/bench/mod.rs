@@ -53,6 +53,8 @@ enum Part {
     Paths,
     /// The same for IPv6, for nodes with no rules, and for bridged and VXLAN pod networks
     Networks,
+    /// A balancer IP with a remote backend, under each value of --forwarding
+    Forwarding,
     /// Start, endpoint changes, memory and idle CPU
     Control,
     /// Nanoseconds per program
@@ -116,11 +118,14 @@ pub fn run(options: &Options) -> Result<()> {
         results.import(&programs)?;
     }
     let [small, large] = effort.services;
-    if [Part::Paths, Part::Networks, Part::Control].into_iter().any(wants) {
+    if [Part::Paths, Part::Networks, Part::Forwarding, Part::Control].into_iter().any(wants) {
         let cluster = start_cluster(Network::Routed);
         objects::services(&cluster, 0..small);
-        if wants(Part::Paths) || wants(Part::Networks) {
+        if [Part::Paths, Part::Networks, Part::Forwarding].into_iter().any(wants) {
             let paths = Paths::new(&cluster, &effort);
+            if wants(Part::Forwarding) {
+                paths.measure_forwarding(&mut results);
+            }
             if wants(Part::Networks) {
                 [cases::IPV6, cases::UNTRACKED]
                     .into_iter()

@@ -3,11 +3,13 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use sluice_tests::address::PODS;
-use sluice_tests::{Cluster, Family, Host, Pod, Port, Proxy, Service, Setup, StoreKind};
+use sluice_tests::address::{PODS, VIRTUAL};
+use sluice_tests::{
+    Cluster, Family, Host, Pod, Port, Proxy, Service, Setup, StoreKind, eventually,
+};
 
 use super::cases::{self, Case, Path, Setting};
-use super::contender::{Contender, IPTABLES, NFTABLES, SLUICE, SLUICE_SLOW};
+use super::contender::{Contender, DIRECT, IPTABLES, NFTABLES, SLUICE, SLUICE_SLOW, TUNNEL};
 use super::effort::Effort;
 use super::results::{Results, median};
 use super::workload::{Route, Runner, Workload, batch};
@@ -59,7 +61,7 @@ impl Hosts {
     fn route(&self, path: Path, family: Family, port: u16) -> Route<'_> {
         let (client, server): (&Host, &Host) = match path {
             Path::PodToPod | Path::ClusterIp => (&self.client, &self.server),
-            Path::NodePort => (&self.neighbour, &self.server),
+            Path::NodePort | Path::BalancerIp => (&self.neighbour, &self.server),
             Path::Masqueraded => (&self.client, &self.neighbour),
         };
         Route { client, server, port, dial: SocketAddr::new(server.addresses[family], port) }
@@ -80,7 +82,8 @@ impl<'a> Paths<'a> {
         let hosts = Hosts::new(cluster);
         let service =
             Service::new("server").ports(PORTS.into_iter().flat_map(|port| Port::pair(port, port)));
-        let service = cluster.apply(service.with_node_ports().backends(&[&hosts.server]));
+        let service = cluster.apply(service.with_balancer().backends(&[&hosts.server]));
+        hosts.neighbour.route(VIRTUAL, cluster.nodes[0].addresses);
 
         let baseline = Cluster::start(
             &Setup::new(cluster.network, Proxy::Sluice).store(StoreKind::Files).agents_stopped(),
@@ -119,6 +122,27 @@ impl<'a> Paths<'a> {
     pub fn measure(&self, setting: Setting, results: &mut Results) {
         for contender in [SLUICE, NFTABLES] {
             self.with(contender, setting, || self.time(setting, contender.name, results));
+        }
+    }
+
+    /// Times each way to a remote backend.
+    pub fn measure_forwarding(&self, results: &mut Results) {
+        for contender in [DIRECT, TUNNEL, SLUICE, NFTABLES] {
+            self.with(contender, cases::FORWARDING, || {
+                if !contender.flags.is_empty() && contender.proxy == Proxy::Sluice {
+                    eventually("the second node answers a probe", || {
+                        let answering = self.cluster.nodes[0]
+                            .agent
+                            .metric("sluice_tunnel_peers{state=\"answering\"")?;
+                        anyhow::ensure!(answering == 2.0);
+                        Ok(())
+                    });
+                }
+                for case in Case::through_a_balancer() {
+                    let ratio = self.compare(case, Family::V4).0;
+                    results.add(cases::FORWARDING.title, &case.name(), contender.name, ratio);
+                }
+            });
         }
     }
 
@@ -245,6 +269,10 @@ impl<'a> Paths<'a> {
                     (self.cluster.nodes[0].addresses[family], self.service.ports[2 * cpu].node_port)
                         .into()
                 }
+                Path::BalancerIp => self
+                    .service
+                    .balancer_ips
+                    .map_or(route.dial, |ips| (ips[family], route.port).into()),
                 Path::Masqueraded | Path::PodToPod => route.dial,
             };
             Runner::start(Route { dial, ..route }, workload, cpu)

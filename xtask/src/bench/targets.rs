@@ -3,7 +3,7 @@
 use sluice_tests::Network;
 
 use super::cases::{self, Case, Path};
-use super::contender::{NFTABLES, SLUICE};
+use super::contender::{DIRECT, NFTABLES, SLUICE};
 use super::control::{CHANGE, LISTING, MEMORY, START};
 use super::results::{Results, markdown, rounded};
 use super::workload::Workload;
@@ -100,12 +100,20 @@ pub fn judge(results: &Results, sizes: [u32; 2]) -> Vec<Verdict> {
                 Path::PodToPod | Path::ClusterIp => {
                     ("plain routing", results.get(setting.title, &row, ours), 0.95)
                 }
-                Path::NodePort | Path::Masqueraded => {
+                Path::NodePort | Path::Masqueraded | Path::BalancerIp => {
                     ("plain routing", results.get(setting.title, &row, ours), 1.0)
                 }
             };
             target(format!("{place}: {row}, over {base}"), value, at_most);
         }
+    }
+    for case in Case::through_a_balancer().filter(|case| case.workload != Workload::Bulk) {
+        let row = &case.name();
+        target(
+            format!("direct: {row}, over {theirs}"),
+            ratio(cases::FORWARDING.title, (row, DIRECT.name), (row, theirs)),
+            if case.workload == Workload::Connection { 1.0 } else { 0.85 },
+        );
     }
     let added = Case::all().map(|case| {
         let figure = |column| results.get(cases::ROUTED.title, &case.name(), column);

@@ -104,7 +104,8 @@ fn is_forwarded(flow: &Flow, original: &Tuple) -> bool {
 #[inline(always)]
 pub fn forward(skb: Skb, packet: &mut Packet) -> Verdict {
     let is_later_fragment = packet.headers.shape == Shape::LaterFragment;
-    let result = if is_later_fragment { send_unnamed(skb, packet) } else { forward_packet(skb, packet) };
+    let result =
+        if is_later_fragment { send_unnamed(skb, packet) } else { forward_packet(skb, packet) };
     conclude(skb, packet, result)
 }
 
@@ -136,7 +137,9 @@ pub fn forward_error(skb: Skb, packet: &mut Packet) -> Option<Verdict> {
     match find_quoted(skb, packet) {
         Ok(()) => {}
         // A router spreads errors over the nodes by another hash than their flows.
-        Err(Event::NoFlow) if find_by_hash(skb, packet).is_ok() => packet.record.port = packet.frontend.port,
+        Err(Event::NoFlow) if find_by_hash(skb, packet).is_ok() => {
+            packet.record.port = packet.frontend.port
+        }
         Err(_) => return None,
     }
     let result = send_unnamed(skb, packet);

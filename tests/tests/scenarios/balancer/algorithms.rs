@@ -147,7 +147,7 @@ fn counts_follow_resets_expiry_and_restarts(c: &Cluster) {
     }
     counts(node1, 12);
     // The backend resets the rest, and their clients leave the sockets open.
-    far.nft("table inet reset { chain in { type filter hook input priority 0; tcp dport 8080 reject with tcp reset; }; }");
+    far.nft("table inet broken { chain in { type filter hook input priority 0; tcp dport 8080 reject with tcp reset; }; }");
     assert!(held.iter_mut().all(|connection| connection.ask().is_err()));
     counts(node1, 0);
 

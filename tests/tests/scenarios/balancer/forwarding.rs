@@ -70,7 +70,7 @@ fn only_the_backends_node_filters(c: &Cluster) {
     );
     let chains = ["forward", "input"]
         .map(|hook| format!("chain {hook} {{ type filter hook {hook} priority 0\n{admit}\n}}"));
-    node2.nft(format!("table inet policy {{\n{}\n}}", chains.join("\n")));
+    node2.nft(format!("table inet guard {{\n{}\n}}", chains.join("\n")));
     for web in &services {
         c.probe(&c.outside, web.external_frontends(node1))
             .seen_as(&c.outside)
@@ -116,7 +116,7 @@ fn source_ranges_and_affinity_hold(c: &Cluster) {
     let stranger = c.lan_host("stranger", 40);
     stranger.route(VIRTUAL, node1.addresses);
     for mode in MODES {
-        let web = forwarded(mode, &[&pods[1], &pods[2]]).affinity(None);
+        let web = forwarded(mode, &[&pods[1], &pods[2]]).affinity(Some(600));
         let web = c.apply(web.spec(json!({"loadBalancerSourceRanges": OUTSIDE.both()})));
         wait_for_tunnel(c, node1);
         c.probe(&c.outside, web.balancer_ip()).at_once().seen_as(&c.outside).sticks();
