@@ -148,6 +148,10 @@ impl Flow {
             (true, true) => FlowState::TimeWait,
             _ if is_half_open && self.has_sent(Sender::Server, Sent::ACK) => FlowState::SynReceived,
             _ if is_half_open => FlowState::SynSent,
+            // Under `direct`, the answer to the client's FIN does not pass this node.
+            (true, false) if self.flags.contains(FlowFlags::FORWARDED | FlowFlags::LIBERAL) => {
+                FlowState::CloseWait
+            }
             (true, false) if self.awaits_ack(Sender::Client) => FlowState::FinWait,
             (false, true) if self.awaits_ack(Sender::Server) => FlowState::FinWait,
             (false, false) => FlowState::Established,

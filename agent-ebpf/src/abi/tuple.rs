@@ -137,5 +137,7 @@ super::macros::choice! {
         ROUTE = 1,
         /// It took the tunnel, whose other end is in [`Fragment::dst`].
         TUNNEL = 2,
+        /// It came out of the tunnel as a request, and its later fragments may do so too.
+        FROM_TUNNEL = 3,
     }
 }

@@ -1,7 +1,9 @@
 //! Which flows take the tunnel, and which a node accepts from it.
 
 use super::{Lookup, service};
-use crate::{Addr, Balancing, Config, Endpoint, Event, Frontend, FrontendFlags, Membership};
+use crate::{
+    Addr, AddressRoles, Balancing, Config, Endpoint, Event, Frontend, FrontendFlags, Membership,
+};
 
 /// How an external client's flow gets to the backend that was chosen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +43,9 @@ pub fn way(
 
 #[inline(always)]
 fn is_in_cluster(maps: impl Lookup, config: &Config, client: &Addr) -> bool {
-    config.is_in_pod_range(client) || maps.peer_answers(client).is_some()
+    config.is_in_pod_range(client)
+        || maps.peer_answers(client).is_some()
+        || maps.roles(client).intersects(AddressRoles::HOST | AddressRoles::CLUSTER_IP)
 }
 
 /// Whether this node can serve a connection that another has been forwarding. Fills in the `frontend`.

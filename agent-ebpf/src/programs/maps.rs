@@ -31,9 +31,9 @@ macro_rules! statics {
 
 for_all_maps!(statics);
 
-// The programs ask only whether a previous table has a key, so its values' types do not matter.
+// A value is `u8` where the programs ask only whether a previous table has a key.
 statics! {
-    previous_flows: Hash<FlowKey, u8>;
+    previous_flows: Hash<FlowKey, Flow>;
     previous_aliases: Hash<FlowKey, u8>;
     layout_1_flows: Hash<Tuple, u8>;
     layout_1_other_flows: Hash<Tuple, u8>;

@@ -6,7 +6,7 @@ use std::{
     io,
 };
 
-use sluice_ebpf::{Endpoint, Flow, FlowState, MemberKey, Peer, Proto};
+use sluice_ebpf::{Endpoint, Flow, FlowState, MemberKey, Peer, Proto, TunnelFlags};
 
 use super::{
     Map, Maps,
@@ -71,14 +71,16 @@ pub fn count_open(maps: &Maps, pods: &Namespaces) -> io::Result<HashMap<MemberKe
     count(maps, |_| true, translated_sockets(maps, pods)?)
 }
 
-/// The same, without those that the programs count in `loads`.
+/// The same, without those that the programs count in `loads`, and those whose backend another node chose.
 pub fn count_unwatched(maps: &Maps, pods: &Namespaces) -> io::Result<HashMap<MemberKey, u64>> {
     let mut sockets = translated_sockets(maps, pods)?;
     let mut unwatched = tcp_sockets(&maps.watched_sockets, pods)?;
     unwatched.retain(|socket| socket.stored.is_none());
     let unwatched = HashSet::<_>::from_iter(unwatched.iter().map(Socket::cookie));
     sockets.retain(|socket| unwatched.contains(&socket.cookie));
-    count(maps, |flow| !flow.status.is_counted(), sockets)
+    let is_wanted =
+        |flow: &Flow| !flow.status.is_counted() && !flow.tunnel.contains(TunnelFlags::ARRIVED);
+    count(maps, is_wanted, sockets)
 }
 
 fn count(

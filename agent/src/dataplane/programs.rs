@@ -100,12 +100,12 @@ impl Programs {
                 pins::remove(&loading)?;
                 fs::create_dir_all(&loading)?;
                 verify_and_pin(&object, bindings, &loading, |name| {
-                    // While flows are moved, the hooks need only the tc programs and their stand-ins.
+                    // Moving flows takes only the tc programs, their stand-ins and `flow_op`.
                     if bindings.previous == PreviousTable::NONE {
                         !Self::is_on_demand(name)
                     } else {
                         !Self::is_for_a_rare_link(name)
-                            && ["from_", "to_", "switch_"]
+                            && ["from_", "to_", "switch_", "flow_op"]
                                 .iter()
                                 .any(|start| name.starts_with(start))
                     }

@@ -77,7 +77,9 @@ fn a_request_reaches_only_a_local_backend_of_the_frontend_that_it_names() {
         for dialled in [SERVICE.at(family), backend, NODE.port(family, 22)] {
             refuses(request(backend, &syn.to(dialled)), Event::TunnelRefused);
         }
-        refuses(request(backend, &syn.from(PEER.port(family, 1))), Event::TunnelRefused);
+        for client in [PEER, NODE] {
+            refuses(request(backend, &syn.from(client.port(family, 1))), Event::TunnelRefused);
+        }
         refuses(request(backend, &syn.from(ROUTER.port(family, 1))), Event::SourceRange);
         refuses(request(backend, &syn.with(Echo { reply: false })), Event::TunnelRefused);
         refuses(wrapped(REPLY, backend, &syn.reply().bytes()[ETHERNET..]), Event::TunnelRefused);
@@ -102,6 +104,39 @@ fn a_request_reaches_only_a_local_backend_of_the_frontend_that_it_names() {
     }
     let datagram = request(BACKEND.at(Family::V4), &first(Family::V4, Udp));
     bench.counts(FROM_UPLINK, &datagram.bytes(), DROP, Event::TunnelRefused);
+}
+
+#[test]
+fn a_later_fragment_passes_only_after_a_first_that_came_in_the_tunnel() {
+    let bench = backends_node(false);
+    for family in FAMILIES {
+        let backend = BACKEND.at(family);
+        let in_tunnel = |frame: &[u8]| wrapped(REQUEST, backend, &frame[ETHERNET..]).bytes();
+        let private = Packet::new(ROUTER.port(family, 53), POD.at(family), Udp).carrying(&[7; 64]);
+        let [start, rest] = private.fragments(1, 32);
+        assert_eq!(bench.run(FROM_UPLINK, &start).verdict, NEXT);
+        bench.counts(FROM_UPLINK, &in_tunnel(&rest), DROP, Event::OrphanFragment);
+
+        let public = first(family, Udp).carrying(&[7; 64]);
+        for (sent, expected) in
+            public.fragments(2, 32).iter().zip(public.to(backend).fragments(2, 32))
+        {
+            let run = bench.run(FROM_UPLINK, &in_tunnel(sent));
+            assert_eq!((run.verdict, run.packet), (NEXT, expected));
+        }
+    }
+}
+
+#[test]
+fn a_request_that_conntrack_has_not_translated_stays_on_the_node() {
+    let bench = backends_node(false);
+    for family in FAMILIES {
+        let (syn, backend) = (first(family, tcp(SYN)), BACKEND.at(family));
+        bench.turns(FROM_UPLINK, &request(backend, &syn), &syn.to(backend));
+        for hook in [TO_UPLINK, TO_POD] {
+            bench.counts(hook, &syn.with(tcp(ACK)).bytes(), DROP, Event::NotTranslated);
+        }
+    }
 }
 
 #[test]

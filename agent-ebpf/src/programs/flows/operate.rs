@@ -1,11 +1,11 @@
 //! What the agent asks of the flow table.
 
-use sluice_ebpf::{Flow, FlowFlags, FlowOp, FlowOpKind, FlowOpResult};
+use sluice_ebpf::{Flow, FlowFlags, FlowKey, FlowOp, FlowOpKind, FlowOpResult, FlowSecret};
 
 use super::{evict, table};
 use crate::{
     kernel::{self, InsertError, Skb, single},
-    maps,
+    load, maps,
 };
 
 #[inline(always)]
@@ -48,7 +48,18 @@ fn add(skb: Skb) -> Result<(), InsertError> {
         return Err(InsertError::NoMemory);
     };
     let key = secret.record_key(&flow.routed());
-    table::insert(&mut flow, key)?;
+    let was_counted = flow.status.is_counted();
+    flow.status = flow.status.with_counted(false);
+    let inserted = insert(&mut flow, key, secret);
+    if was_counted {
+        load::flows::moved(key);
+    }
+    inserted
+}
+
+#[inline(always)]
+fn insert(flow: &mut Flow, key: FlowKey, secret: &FlowSecret) -> Result<(), InsertError> {
+    table::insert(flow, key)?;
     let mut aliased = Ok(());
     if flow.flags.contains(FlowFlags::ALIASED) {
         aliased = table::insert_alias(secret.alias_key(&flow.original()), key);

@@ -23,12 +23,14 @@ impl Route {
     /// Asks for the route of a packet with `tuple`'s addresses that came in by the link `came_from`.
     #[inline(always)]
     pub fn between(tuple: &Tuple, came_from: u32) -> Self {
+        Self::from_to(&tuple.src, &tuple.dst, came_from)
+    }
+
+    #[inline(always)]
+    pub fn from_to(src: &Addr, dst: &Addr, came_from: u32) -> Self {
         let first_word = |addr: &Addr| Addr::from_words([addr.v4(), 0, 0, 0]);
-        let (family, src, dst) = if tuple.src.is_v4() {
-            (2, first_word(&tuple.src), first_word(&tuple.dst))
-        } else {
-            (10, tuple.src, tuple.dst)
-        };
+        let (family, src, dst) =
+            if src.is_v4() { (2, first_word(src), first_word(dst)) } else { (10, *src, *dst) };
         // A small length of its own stops the helper from comparing this packet's with the MTU.
         Self { family, port: 0, len: 68, ifindex: came_from, tos: 0, src, dst, results: [0; 2] }
     }

@@ -44,7 +44,10 @@ extern "C" fn choose_slot(set: u64, port: u64, len: u32, flags: u32, mut hash: u
     let (balancing, mut slot) = (Balancing::from_bits_retain(flags as u8), 0);
     for _ in 0..TRIES {
         let in_table = balancing.contains(Balancing::MAGLEV).then(|| maglev_slot(SetId(set), hash));
-        slot = in_table.flatten().unwrap_or(kernel::below(len, hash) as u32);
+        slot = in_table
+            .flatten()
+            .filter(|&slot| slot < len)
+            .unwrap_or(kernel::below(len, hash) as u32);
         if !balancing.intersects(Balancing::WATCHED) || len < 2 {
             break;
         }
@@ -66,7 +69,7 @@ extern "C" fn choose_slot(set: u64, port: u64, len: u32, flags: u32, mut hash: u
     slot
 }
 
-/// A set of one backend has no table.
+/// A set of one backend has no table, or for a moment still the one that it had when it was larger.
 #[inline(always)]
 fn maglev_slot(set: SetId, hash: u32) -> Option<u32> {
     let (key, index) = maglev_entry(set, hash);

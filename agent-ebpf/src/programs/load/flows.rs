@@ -1,6 +1,6 @@
 //! Following the flows of the packet path. A flow is counted in and out by the CPU that swaps its status.
 
-use sluice_ebpf::{Event, Flow, Life, LoadKey, Sender};
+use sluice_ebpf::{Event, Flow, FlowKey, Life, LoadKey, Sender};
 
 use super::{add_open, forgive, note_attempt, note_failure, row};
 use crate::{
@@ -60,6 +60,17 @@ pub fn follow(entry: Shared<Flow>, sender: Sender, packet: &Packet) {
         if is_answer && packet.has(RST) {
             note_failure(load);
         }
+    }
+}
+
+/// Moves the count of the flow `key` from the previous table, whose programs may be closing it just now.
+#[inline(never)]
+pub fn moved(key: FlowKey) {
+    if let Some(old) = maps::previous_flows.at(&key)
+        && mark(old, false)
+        && !maps::flows.at(&key).is_some_and(|new| mark(new, true))
+    {
+        old.read(removed);
     }
 }
 

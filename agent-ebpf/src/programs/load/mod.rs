@@ -41,7 +41,10 @@ fn note_attempt(load: Shared<Load>) {
 
 #[inline(always)]
 fn note_failure(load: Shared<Load>) {
-    load.field(|load| &load.failures).add(1);
+    // The handshakes that were under way at an ejection must not cause the next one.
+    if load.read(|load| load.failures < load.attempts) {
+        load.field(|load| &load.failures).add(1);
+    }
 }
 
 #[inline(always)]

@@ -54,6 +54,16 @@ pub fn remember_tunnelled(packet: &Packet) {
     }
 }
 
+/// Notes that a first fragment has come out of the tunnel, for a backend here.
+#[inline(never)]
+pub fn remember_arrived(packet: &Packet) {
+    if packet.headers.is_fragment
+        && let Some(first) = maps::fragments.at(&key(packet))
+    {
+        first.field(|first| &first.detour).set(Detour::FROM_TUNNEL);
+    }
+}
+
 /// A detour is recorded under the translated source at ingress, where no such datagram can be.
 #[inline(always)]
 fn detour_key(packet: &Packet) -> FragmentKey {
@@ -86,7 +96,8 @@ pub fn follow_first(packet: &mut Packet) -> bool {
         return false;
     };
     (packet.record.after.src, packet.record.after.dst) = (first.src, first.dst);
-    packet.flow.flags = FlowFlags::FROM_HOST.when(first.detour == Detour::ROUTE);
+    packet.flow.flags = FlowFlags::FROM_HOST.when(first.detour == Detour::ROUTE)
+        | FlowFlags::TUNNEL_END.when(first.detour == Detour::FROM_TUNNEL);
     if first.detour == Detour::TUNNEL {
         (packet.tunnel.peer, packet.record.after.dst) = (first.dst, packet.record.before.dst);
         packet.flow.flags = FlowFlags::FORWARDED;

@@ -12,10 +12,11 @@ use sluice_ebpf::{
 use super::{action::Action, host};
 use crate::{
     flows::{self, table},
-    kernel::{self, Map, Skb},
+    kernel::{self, Map, Skb, unlikely},
     lookup::Maps,
     maps,
     packet::{Framing, Packet, Shape},
+    tunnel,
 };
 
 #[inline(always)]
@@ -26,6 +27,9 @@ pub fn decide(
     hook: Hook,
     framing: Framing,
 ) -> Action {
+    if unlikely(tunnel::is_untranslated(skb, packet, config)) {
+        return Action::Drop(Event::NotTranslated);
+    }
     let (tuple, flow) = (&packet.record.before, &packet.flow);
     // IPv6 fragments that the kernel has cut anew have no incoming link either.
     let generated = skb.ingress_ifindex() == 0 && !packet.headers.is_fragment;

@@ -2,13 +2,13 @@
 //! which node the last one came through.
 
 use sluice_ebpf::{
-    Endpoint, Event, Flow, FlowFlags, FlowKind, Proto, TunnelFlags, TunnelKind,
-    policy::tunnel as policy,
+    Balancing, Direction, Endpoint, Event, Flow, FlowFlags, FlowKind, Proto, TunnelFlags,
+    TunnelKind, policy::tunnel as policy,
 };
 
 use super::{conclude, find, mss, send::send};
 use crate::{
-    flows::table,
+    flows::{previous, table},
     kernel::{Map, Shared, Skb, Verdict, unlikely},
     lookup::Maps,
     maps,
@@ -40,7 +40,7 @@ checked_once! {
             Shape::Opening | Shape::Continuing => packet.record.before,
             Shape::IcmpError if parse::quote(skb, packet) && packet.quote.src == packet.tuple().dst => packet.quote.reversed(),
             Shape::LaterFragment => {
-                let is_known = fragment::follow_first(packet) && packet.flow.flags.is_empty();
+                let is_known = fragment::follow_first(packet) && packet.flow.flags == FlowFlags::TUNNEL_END;
                 return is_known.then_some(()).ok_or(Event::OrphanFragment);
             }
             _ => return Err(Event::TunnelRefused),
@@ -49,6 +49,10 @@ checked_once! {
             return Err(Event::TunnelRefused);
         }
         let Some((key, entry)) = find(&packet.key) else {
+            if previous::has(&packet.key, Direction::INGRESS) {
+                // It is about to be moved to this table.
+                return Err(Event::FlowBusy);
+            }
             // Only a client that could have opened the connection is told that it is lost.
             return if packet.opens() { Ok(()) } else { check_header(skb, packet).and(Err(Event::NoFlow)) };
         };
@@ -79,6 +83,8 @@ checked_once! {
         }
         check_header(skb, packet)?;
         packet.flow.flags |= FlowFlags::TUNNEL_END;
+        // The node that chose the backend counts it.
+        packet.frontend.balancing -= Balancing::WATCHED;
         packet.record.port = packet.frontend.port;
         (packet.record.after.dst, packet.record.after.dport) = (packet.tunnel.backend.addr, packet.tunnel.backend.port);
         Ok(())
@@ -107,7 +113,12 @@ checked_once! {
             tunnel.set(wanted | TunnelFlags::UNCONFIRMED.when(is_tcp));
             flags.set(flags.get() | FlowFlags::TUNNEL_END);
         }
-        if is_tcp && packet.has(SYN) { mss::clamp(skb, packet, skb.ifindex()) } else { Ok(()) }
+        if packet.tunnel.has_arrived {
+            fragment::remember_arrived(packet);
+            mss::fit_route(skb, packet);
+        }
+        mss::fit_link(skb, packet, skb.ifindex());
+        Ok(())
     }
 }
 
@@ -133,9 +144,7 @@ checked_once! {
             let is_error = packet.headers.shape == Shape::IcmpError;
             let entry = if is_error { find(&packet.key).map(|(_, entry)| entry) } else { maps::flows.at(&packet.flow.key) };
             let Some(entry) = entry else { return Ok(()) };
-            if packet.has(SYN) {
-                let _ = mss::clamp(skb, packet, entry.read(|flow| flow.ifindex));
-            }
+            mss::fit_link(skb, packet, entry.read(|flow| flow.ifindex));
             if entry.read(|flow| flow.tunnel.contains(TunnelFlags::RETURN)) && packet.sample.tag == Sample::tag_of(skb) {
                 // The fast path must not learn the way of a retransmission.
                 packet.sample.end(skb);
@@ -170,11 +179,11 @@ fn takes_tunnel(entry: Shared<Flow>, packet: &Packet) -> bool {
     if tunnel.contains(TunnelFlags::UNCONFIRMED) {
         flags.set(tunnel - TunnelFlags::UNCONFIRMED);
     }
-    if headers.sequence_end() == headers.seq {
+    if headers.sequence_end() == headers.seq || packet.has(SYN) {
         return true;
     }
     // The first node may be gone, and only a request can name another. So every second retransmission goes straight to
-    // the client, whose acknowledgement is such a request.
+    // the client, whose acknowledgement is such a request. A client repeats its SYN without being asked.
     let (last, end) = (entry.field(|flow| &flow.checked), headers.sequence_end() as u16);
     let is_repeated = last.get() == end;
     last.set(if is_repeated { !end } else { end });

@@ -13,7 +13,7 @@ use sluice_ebpf::{
     },
 };
 
-use super::{conclude, find, send::send};
+use super::{conclude, find, mss, send::send};
 use crate::{
     backend, fast_path,
     flows::{self, table},
@@ -171,6 +171,7 @@ checked_once! {
 #[inline(always)]
 pub fn relay_reply(skb: Skb, packet: &mut Packet) -> Result<(), Event> {
     track_reply(skb, packet)?;
+    mss::fit_route(skb, packet);
     send_to_client(skb, packet)
 }
 

@@ -10,10 +10,11 @@ mod receive;
 mod send;
 mod split;
 
-use sluice_ebpf::{Event, Flow, FlowKey, Port, Tuple};
+use sluice_ebpf::{Config, Event, Flow, FlowKey, Port, Tuple};
 
 pub use self::receive::receive;
 use crate::{
+    flows::table,
     kernel::{Map, Shared, Skb, Verdict, single},
     maps, observe,
     packet::Packet,
@@ -23,6 +24,17 @@ use crate::{
 #[inline(always)]
 fn port() -> Option<Port> {
     single(&maps::tunnel).map(|settings| settings.get().port).filter(|port| port.0 != 0)
+}
+
+/// Whether a packet without a flow at egress is a request that conntrack has failed to translate. One from the tunnel may
+/// be addressed to another node's NodePort, and would go round in circles.
+#[inline(always)]
+pub fn is_untranslated(skb: Skb, packet: &Packet, config: &Config) -> bool {
+    packet.flow.key.0 == 0
+        && skb.ingress_ifindex() != 0
+        && !config.is_in_pod_range(&packet.tuple().src)
+        && port().is_some()
+        && table::has_alias(packet.tuple())
 }
 
 /// The record that the tuple at ingress leads to, and its key.

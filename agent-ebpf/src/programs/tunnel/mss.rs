@@ -3,10 +3,12 @@
 use sluice_ebpf::{Event, Proto, TunnelHeader};
 
 use crate::{
-    kernel::opaque,
+    kernel::{LOOPBACK, Route, Skb, opaque},
+    maps,
     packet::{
         Packet, checked_once,
         checksum::Sum,
+        control::SYN,
         wire::{Ipv4, Ipv6, Tcp, checksum_offset},
     },
 };
@@ -16,12 +18,44 @@ const NO_OPERATION: u8 = 1;
 const MAXIMUM_SEGMENT_SIZE: u8 = 2;
 const MOST_OPTION_BYTES: u32 = 40;
 
+#[inline(always)]
+fn is_syn(packet: &Packet) -> bool {
+    packet.has(SYN) && packet.tuple().proto == Proto::TCP
+}
+
+/// For the link `ifindex`, which any tunnel of this connection would use. Other packets than SYNs are left alone.
+#[inline(always)]
+pub fn fit_link(skb: Skb, packet: &mut Packet, ifindex: u32) {
+    if is_syn(packet) {
+        let _ = clamp(skb, packet, skb.mtu_of(ifindex));
+    }
+}
+
+/// The same for the route to `packet.tunnel.peer`.
+#[inline(always)]
+pub fn fit_route(skb: Skb, packet: &mut Packet) {
+    if is_syn(packet) && find_mtu(skb, packet) == Err(Event::TooBig) {
+        let mtu = packet.mtu.into();
+        let _ = clamp(skb, packet, mtu);
+    }
+}
+
 checked_once! {
-    /// `ifindex` is the link that the tunnel uses.
-    pub fn clamp as clamp_segment_size(skb, packet, ifindex) {
+    /// The kernel tells a route's MTU only of a packet that is too big for it.
+    fn find_mtu as find_tunnel_mtu(skb, packet) {
+        let src = maps::settings().and_then(|config| config.node.like(&packet.tunnel.peer));
+        let mut route = Route::from_to(&src.ok_or(Event::NoSourceAddress)?, &packet.tunnel.peer, LOOPBACK);
+        let found = route.find_for(skb, u16::MAX);
+        packet.mtu = route.mtu();
+        found
+    }
+}
+
+checked_once! {
+    fn clamp as clamp_segment_size(skb, packet, mtu) {
         let headers = &packet.headers;
         let header_len = if headers.is_v4 { Ipv4::LEN } else { Ipv6::LEN } + Tcp::LEN;
-        let room = skb.mtu_of(ifindex).checked_sub(TunnelHeader::overhead(headers.is_v4) + header_len);
+        let room = mtu.checked_sub(TunnelHeader::overhead(headers.is_v4) + header_len);
         let most = room.ok_or(Event::NoRoute)?.min(0xffff) as u16;
         let (mut at, end) = (headers.transport + Tcp::LEN, headers.transport + u32::from(headers.data_offset));
         for _ in 0..MOST_OPTION_BYTES {

@@ -5,7 +5,7 @@ use sluice_ebpf::{
     Event, Port, Proto, TunnelFlags, TunnelHeader, TunnelKind, Tuple, policy::balance::hash,
 };
 
-use super::split;
+use super::{mss, split};
 use crate::{
     fast_path,
     kernel::{LOOPBACK, Room, Route, Skb},
@@ -24,6 +24,7 @@ pub fn send(skb: Skb, packet: &mut Packet, kind: TunnelKind) -> Result<(), Event
     if packet.sample.tag == Sample::tag_of(skb) {
         packet.sample.end(skb);
     }
+    mss::fit_route(skb, packet);
     match send_whole(skb, packet, kind.0.into()) {
         Err(Event::TooBig) if split::is_allowed(skb, packet) => {
             split::send(skb, packet, kind.0.into())

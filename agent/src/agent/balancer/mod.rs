@@ -1,5 +1,5 @@
 //! The agent's part in forwarding, least-connections and outlier detection. It has a thread of its own, which does
-//! nothing while no Service asks for any of them.
+//! nothing until some Service asks for any of them.
 
 mod loads;
 mod peers;

@@ -26,12 +26,15 @@ pub struct Peers {
     shared: Shared,
     maps: Maps,
     /// The Nodes that have a backend of a Service that asks for the tunnel.
+    needed: HashSet<Addr>,
+    /// Those, and any other for as long as it answers, since flows may still lead there.
     probed: HashMap<Addr, Probed>,
 }
 
 impl Peers {
     pub fn new(shared: &Shared, maps: &Maps) -> Self {
-        Self { shared: shared.clone(), maps: maps.clone(), probed: HashMap::new() }
+        let (needed, probed) = Default::default();
+        Self { shared: shared.clone(), maps: maps.clone(), needed, probed }
     }
 
     pub fn follow(&mut self, services: &Services, nodes: &HashSet<Addr>) -> Result<()> {
@@ -41,31 +44,27 @@ impl Peers {
         if !is_asked_for && self.maps.tunnel.single()?.port.0 == 0 {
             return Ok(());
         }
-        let wanted =
-            HashSet::<_>::from_iter(services.values().flat_map(|service| &service.peers).copied());
-        self.write(nodes, &wanted).context("cannot write the tunnel's peers")?;
+        self.needed = services.values().flat_map(|service| &service.peers).copied().collect();
+        let mut wanted = self.write(nodes).context("cannot write the tunnel's peers")?;
+        wanted.extend(&self.needed);
         self.probed.retain(|node, _| wanted.contains(node));
         let new = Vec::from_iter(wanted.into_iter().filter(|node| !self.probed.contains_key(node)));
         self.probed.extend(new.iter().map(|&node| (node, Probed::default())));
         self.probe(&new)
     }
 
-    fn write(&self, nodes: &HashSet<Addr>, probed: &HashSet<Addr>) -> io::Result<()> {
-        let (map, held) = (
-            &self.maps.tunnel_peers,
-            HashMap::<_, _>::from_iter(self.maps.tunnel_peers.entries()?),
-        );
+    /// Returns the peers that have answered.
+    fn write(&self, nodes: &HashSet<Addr>) -> io::Result<HashSet<Addr>> {
+        let map = &self.maps.tunnel_peers;
+        let held = HashMap::<_, _>::from_iter(map.entries()?);
         held.keys().filter(|node| !nodes.contains(node)).try_for_each(|node| map.delete(node))?;
-        for node in nodes {
-            // An answer counts only for as long as it is asked for.
-            if held.get(node).is_none_or(|peer| peer.answers != 0 && !probed.contains(node)) {
-                map.put(node, &TunnelPeer::default())?;
-            }
+        for node in nodes.iter().filter(|node| !held.contains_key(node)) {
+            map.put(node, &TunnelPeer::default())?;
         }
-        self.maps.tunnel.put(
-            &0,
-            &TunnelSettings { port: Port::new(self.shared.settings.tunnel_port), padding: 0 },
-        )
+        let port = Port::new(self.shared.settings.tunnel_port);
+        self.maps.tunnel.put(&0, &TunnelSettings { port, padding: 0 })?;
+        let has_answered = |node: &&Addr| held.get(node).is_some_and(|peer| peer.answers != 0);
+        Ok(nodes.iter().filter(has_answered).copied().collect())
     }
 
     pub fn round(&mut self) -> Result<()> {
@@ -76,12 +75,13 @@ impl Peers {
                 if answers > probed.answers { 0 } else { probed.misses.saturating_add(1) };
             probed.answers = answers;
             if probed.misses > PATIENCE {
-                silent.push(node.ip());
+                silent.extend(self.needed.contains(node).then(|| node.ip()));
                 if std::mem::take(&mut probed.answers) != 0 {
                     self.maps.tunnel_peers.replace(node, &TunnelPeer::default())?;
                 }
             }
         }
+        self.probed.retain(|node, probed| probed.misses <= PATIENCE || self.needed.contains(node));
         silent.sort();
         let problem = (!silent.is_empty()).then(|| {
             let message = format!(

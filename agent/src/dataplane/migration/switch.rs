@@ -40,8 +40,8 @@ pub fn take_over(pins: &PinDir, programs: &Programs, hooks: &mut Hooks) -> Resul
         {
             handoff::install(&maps)?;
         }
-        switch(pins, bindings.clone(), previous, hooks)?;
-        previous.move_flows(pins, programs).context("cannot move the flows to the new table")?;
+        let interim = switch(pins, bindings.clone(), previous, hooks)?;
+        previous.move_flows(pins, &interim).context("cannot move the flows to the new table")?;
     }
     hooks.swap(programs)?;
 
@@ -60,13 +60,13 @@ pub fn take_over(pins: &PinDir, programs: &Programs, hooks: &mut Hooks) -> Resul
     programs.remove_others(pins)
 }
 
-/// Sends new flows to the new table, at all hooks at once.
+/// Sends new flows to the new table, at all hooks at once. Returns the programs that see both tables.
 fn switch(
     pins: &PinDir,
     mut bindings: Bindings,
     previous: &Previous,
     hooks: &mut Hooks,
-) -> Result<()> {
+) -> Result<Programs> {
     previous.bind(&mut bindings);
     bindings
         .maps
@@ -83,5 +83,6 @@ fn switch(
         fill(new, &*interim.get(hook.program())?)?;
     }
     hooks.swap_tc(&interim, "switch_")?;
-    Ok(Map::<u32, u32>::open(&pins.switch().join(SWITCHED))?.put(&0, &1)?)
+    Map::<u32, u32>::open(&pins.switch().join(SWITCHED))?.put(&0, &1)?;
+    Ok(interim)
 }

@@ -117,6 +117,7 @@ fn a_new_backend_gets_the_next_connections(c: &Cluster) {
         held.extend(open(client, dial, 30));
         all_reach(&mut held[40..], &new);
         counts(node1, 70);
+        counts(node2, 0);
         drop(held);
         counts(node1, 0);
     }

@@ -173,7 +173,7 @@ fn changes_and_restarts_break_no_connection(c: &Cluster) {
     let [node1, node2] = c.nodes();
     let [_, near, far] = client_near_far(c);
     let mut web = c.apply(Service::new("web").with_balancer().backends(&[&near, &far]));
-    let mut held = Vec::new();
+    let (mut held, mut flows) = (Vec::new(), Vec::new());
     for (forwarding, algorithm) in [
         ("snat", "random"),
         ("direct", "maglev"),
@@ -187,8 +187,15 @@ fn changes_and_restarts_break_no_connection(c: &Cluster) {
         } else {
             wait_for_tunnel(c, node1)
         }
+        for dial in (0..4).flat_map(|_| web.balancer_ip().udp()) {
+            let mut flow = c.outside.connect(dial);
+            flows.push((flow.answer(), flow));
+        }
         (0..8).for_each(|_| held.extend(hold(&[(&c.outside, web.balancer_ip())])));
-        all_answer(&mut held);
+        for _ in 0..2 {
+            all_answer(&mut held);
+            flows.iter_mut().for_each(|(first, flow)| assert_eq!(flow.answer(), *first));
+        }
     }
     web = c.apply(web.annotate("forwarding", "tunnel"));
     wait_for_tunnel(c, node1);
@@ -202,9 +209,16 @@ fn changes_and_restarts_break_no_connection(c: &Cluster) {
         .seen_as(&c.outside)
         .reaches(&[&near, &far]);
     // The flows move to a table of another size.
-    for node in [node1, node2] {
-        node.agent.set_flags(["--max-flows=50000"]).start();
-    }
+    std::thread::scope(|scope| {
+        let moves = scope.spawn(|| {
+            for node in [node1, node2] {
+                node.agent.set_flags(["--max-flows=50000"]).start();
+            }
+        });
+        while !moves.is_finished() {
+            all_answer(&mut held);
+        }
+    });
     all_answer(&mut held);
     c.probe(&c.outside, web.balancer_ip()).at_once().seen_as(&c.outside).reaches(&[&near, &far]);
 }

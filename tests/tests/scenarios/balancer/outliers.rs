@@ -6,6 +6,7 @@ use anyhow::ensure;
 use sluice_tests::{
     Cluster, Dial, Family, Host, Options, Protocol, Service, Value, eventually, json,
 };
+use socket2::{Domain, Socket, Type};
 
 use super::{json_of, wait_for_tunnel};
 use crate::common::expect_problem;
@@ -16,6 +17,7 @@ pub fn all() -> Vec<Scenario> {
     vec![
         scenario(a_refusing_backend_is_left_out_on_every_path).once().on_every_kernel(),
         scenario(a_silent_backend_is_left_out_and_tried_again).once().needs(Need::ApiServer),
+        scenario(handshakes_under_way_cause_no_second_ejection).once(),
         scenario(at_most_half_are_left_out).once(),
     ]
 }
@@ -105,6 +107,32 @@ fn a_silent_backend_is_left_out_and_tried_again(c: &Cluster) {
     bad.nft("delete table inet broken");
     c.probe(&c.outside, dial).reaches(&[&good, &bad]);
     assert_eq!(ejected(c, "web"), json!([]));
+}
+
+fn handshakes_under_way_cause_no_second_ejection(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let (good, bad) = (c.pod("good", node1), c.pod("bad", node2));
+    break_port(&bad, "drop");
+    let web = c.apply(watched("web", &[&good, &bad]));
+    c.settle();
+    let dial = web.cluster_ip().dial(Family::V4, Protocol::Tcp);
+    let begin = move || {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None).unwrap();
+        assert_eq!(
+            socket.connect(&dial.address.into()).unwrap_err().raw_os_error(),
+            Some(libc::EINPROGRESS)
+        );
+        socket
+    };
+    let mut under_way = Vec::from_iter((0..60).map(|_| node1.run(begin)));
+    eventually("the silent backend is ejected", || {
+        under_way.push(node1.run(begin));
+        ensure!(ejected(c, "web") != json!([]));
+        Ok(())
+    });
+    drop(under_way);
+    let loads = json_of(node1, "bpf map dump loads");
+    assert!(loads.len() == 2 && loads.iter().all(|row| row["value"]["failures"] == 0), "{loads:?}");
 }
 
 fn at_most_half_are_left_out(c: &Cluster) {

@@ -45,6 +45,10 @@ fn bulk_tcp_needs_no_icmp(c: &Cluster) {
             }; }",
         );
     }
+    // Only the first node knows that the way between the two is narrow.
+    for ip in node2.addresses.both() {
+        node1.ip(format!("route add {ip} dev eth0 mtu lock 1400"));
+    }
     let mut block = vec![0; 1_000_003];
     fastrand::Rng::with_seed(19).fill(&mut block);
     let listeners =
