@@ -241,7 +241,7 @@ fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {
     new_connections.finish();
     follow_the_manual(node, "Once the old connections have ended");
     // Netfilter masquerades these, with ports of its own choice, and sluice has a record of some.
-    node.nft(&format!(
+    node.nft(format!(
         "table ip cni {{
             chain out {{ type nat hook postrouting priority 90; ip saddr {} ip daddr {} masquerade fully-random; }}
         }}",

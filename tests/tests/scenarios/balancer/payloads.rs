@@ -17,14 +17,14 @@ pub fn all() -> Vec<Scenario> {
             .setup(Setup::without_netfilter_nat)
             .on(&[Network::Routed])
             .on_every_kernel(),
-        scenario(|c| large_datagrams_arrive_whole(c))
+        scenario(large_datagrams_arrive_whole)
             .named("balancer::payloads::large_datagrams_pass_conntrack".into())
             .setup(Setup::with_netfilter_nat)
             .on(&[Network::Bridge, Network::Vxlan]),
         scenario(icmp_errors_pass_both_ways)
             .setup(Setup::without_netfilter_nat)
             .on(&[Network::Routed]),
-        scenario(|c| icmp_errors_pass_both_ways(c))
+        scenario(icmp_errors_pass_both_ways)
             .named("balancer::payloads::icmp_errors_pass_conntrack".into())
             .setup(Setup::with_netfilter_nat)
             .on(&[Network::Bridge]),
