@@ -1,11 +1,5 @@
 //! The architectures that sluice is built for.
 
-use std::process::Command;
-
-use anyhow::Result;
-
-use crate::setup;
-
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Arch {
     Amd64,
@@ -33,18 +27,5 @@ impl Arch {
 
     pub fn triple(self) -> String {
         format!("{}-unknown-linux-gnu", self.cpu())
-    }
-
-    /// Has this command of cargo build for the architecture, and installs a cross compiler if that takes one.
-    pub fn target(self, cargo: &mut Command) -> Result<&mut Command> {
-        let triple = self.triple();
-        if self != Self::HOST {
-            let gcc = format!("{}-linux-gnu-gcc", self.cpu());
-            setup::packages(&[(&gcc, &format!("crossbuild-essential-{}", self.name()))])?;
-            // The eBPF programs need Rust's sources anyway, so `std` is built from them too.
-            cargo.env("RUSTC_BOOTSTRAP", "1").arg("-Zbuild-std");
-            cargo.arg(format!("--config=target.{triple}.linker={gcc:?}"));
-        }
-        Ok(cargo.args(["--target", &triple]))
     }
 }

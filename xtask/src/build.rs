@@ -32,7 +32,7 @@ pub fn release_for(arch: Arch) -> Result<PathBuf> {
         flags.push(format!("--remap-path-prefix={}=/{name}", path.display()));
     }
     // Naming the target keeps the flags from procedural macros, which cannot be static.
-    arch.target(cargo().args(["build", "--locked", "--release", "--package", "sluice"]))?
+    target(arch, cargo().args(["build", "--locked", "--release", "--package", "sluice"]))?
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
         .run()?;
     Ok(target_dir().join(arch.triple()).join("release/sluice"))
@@ -43,4 +43,17 @@ pub fn release_for(arch: Arch) -> Result<PathBuf> {
 pub fn debug() -> Result<()> {
     step("Building the agent");
     cargo().args(["build", "--workspace", "--bin", "sluice"]).run()
+}
+
+/// Has this command of cargo build for the architecture, and installs a cross compiler if that takes one.
+pub fn target(arch: Arch, cargo: &mut Command) -> Result<&mut Command> {
+    let triple = arch.triple();
+    if arch != Arch::HOST {
+        let gcc = format!("{}-linux-gnu-gcc", arch.cpu());
+        setup::packages(&[(&gcc, &format!("crossbuild-essential-{}", arch.name()))])?;
+        // The eBPF programs need Rust's sources anyway, so `std` is built from them too.
+        cargo.env("RUSTC_BOOTSTRAP", "1").arg("-Zbuild-std");
+        cargo.arg(format!("--config=target.{triple}.linker={gcc:?}"));
+    }
+    Ok(cargo.args(["--target", &triple]))
 }

@@ -4,26 +4,6 @@ use bytemuck::{Pod, Zeroable};
 
 use super::{SetId, Tick, Ticks};
 
-super::macros::flags! {
-    /// What a Service has asked for, beside a random backend and an SNAT.
-    Balancing: u8 {
-        MAGLEV = 1,
-        LEAST_CONNECTIONS = 2,
-        OUTLIER_DETECTION = 4,
-        /// An external client's flow goes to a remote backend in the tunnel.
-        FORWARD = 8,
-        /// All of its replies come back that way.
-        RETURN = 16,
-    }
-}
-
-impl Balancing {
-    /// With either of these, the backends have rows in `loads`.
-    pub const WATCHED: Self = Self::LEAST_CONNECTIONS.union(Self::OUTLIER_DETECTION);
-    /// With any of these, the choice is more than one random number.
-    pub const CHOICE: Self = Self::WATCHED.union(Self::MAGLEV);
-}
-
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct MaglevKey {

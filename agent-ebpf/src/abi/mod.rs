@@ -21,7 +21,7 @@ mod tunnel;
 mod tuple;
 
 pub use addr::{Addr, Endpoint, PerFamily, Port, Prefix, Proto};
-pub use balance::{Balancing, Ejections, Load, LoadKey, MaglevKey, MaglevPage};
+pub use balance::{Ejections, Load, LoadKey, MaglevKey, MaglevPage};
 pub use event::{Event, EventClass, Hook, TraceFilter, TraceRecord};
 pub use fast_path::{Bypass, FastPathGate, Hop, LiberalRequest, Ready};
 pub use flow::{Flow, FlowFlags, FlowKind, Life, Progress, Sender, Sent, Snat, Status};
@@ -39,7 +39,7 @@ pub use node::{
 pub use prefilter::{Mark, Marked};
 pub use range::{RangeKey, Subnet};
 pub use service::{
-    Affinity, AffinityKey, BackendKey, BackendSet, DatagramPeers, Exposure, Frontend,
+    Affinity, AffinityKey, BackendKey, BackendSet, Balancing, DatagramPeers, Exposure, Frontend,
     FrontendFlags, HealthReport, MemberKey, Membership, Peer, PortId, PortName, SetId, SourceKey,
 };
 pub use spec::{Capacity, MapSpec, Owner};

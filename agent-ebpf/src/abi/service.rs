@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Addr, Balancing, Endpoint, Port, RangeKey, Tick, Ticks, prefilter::spread};
+use super::{Addr, Endpoint, Port, RangeKey, Tick, Ticks, prefilter::spread};
 
 /// Names one port of one Service in one family, for as long as the Service exists. Zero is none.
 #[repr(transparent)]
@@ -197,4 +197,24 @@ pub struct DatagramPeers {
 
 impl DatagramPeers {
     pub const LEN: usize = 32;
+}
+
+super::macros::flags! {
+    /// What a Service has asked for, beside a random backend and an SNAT.
+    Balancing: u8 {
+        MAGLEV = 1,
+        LEAST_CONNECTIONS = 2,
+        OUTLIER_DETECTION = 4,
+        /// An external client's flow goes to a remote backend in the tunnel.
+        FORWARD = 8,
+        /// All of its replies come back that way.
+        RETURN = 16,
+    }
+}
+
+impl Balancing {
+    /// With either of these, the backends have rows in `loads`.
+    pub const WATCHED: Self = Self::LEAST_CONNECTIONS.union(Self::OUTLIER_DETECTION);
+    /// With any of these, the choice is more than one random number.
+    pub const CHOICE: Self = Self::WATCHED.union(Self::MAGLEV);
 }

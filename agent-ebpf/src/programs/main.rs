@@ -8,6 +8,8 @@
 #![feature(asm_experimental_arch)]
 
 mod backend;
+mod counters;
+mod datagram_peers;
 mod fast_path;
 mod flows;
 mod kernel;

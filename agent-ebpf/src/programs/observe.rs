@@ -2,18 +2,12 @@
 
 use sluice_ebpf::{Config, Event, Options, PortId, TraceFilter, TraceRecord};
 
+pub use crate::counters::count;
 use crate::{
-    kernel::{self, Map, Skb, element, single, unlikely},
+    kernel::{self, Map, Skb, single, unlikely},
     maps,
     packet::{Packet, checked_once},
 };
-
-#[inline(always)]
-pub fn count(event: Event) {
-    if let Some(counter) = element(&maps::counters, event as u32) {
-        if maps::is_preemptible() { counter.add(1) } else { counter.set(counter.get() + 1) }
-    }
-}
 
 /// Counts `event`, and traces `record` if somebody is listening.
 #[inline(always)]

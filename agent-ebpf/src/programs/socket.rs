@@ -14,6 +14,7 @@ use sluice_ebpf::{
 
 use crate::{
     backend,
+    datagram_peers::find,
     kernel::{self, Map, Shared, SocketCall},
     lookup::Maps,
     maps, meter, observe,
@@ -143,16 +144,6 @@ fn send_if_serving<const V6: bool>(call: SocketCall<V6>, peer: Shared<Peer>) -> 
         }
         is_serving
     })
-}
-
-#[inline(always)]
-pub fn find(
-    known: Shared<DatagramPeers>,
-    is_wanted: impl Fn(&Peer) -> bool,
-) -> Option<Shared<Peer>> {
-    (0..DatagramPeers::LEN)
-        .map(|index| known.field(|known| &known.peers[index]))
-        .find(|peer| peer.read(&is_wanted))
 }
 
 /// A backend's replies can be shown as coming from only one frontend, so at most one peer has it.

@@ -61,14 +61,15 @@ fn the_state_can_be_read_while_the_agent_is_down(c: &Cluster) {
     let backend = SocketAddr::new(far.addresses.v6, ECHO_PORT);
     assert_eq!(ask(node1, "services test/web").len(), 8);
     let rows = ask(node1, &format!("services web --protocol udp --address {}", backend.ip()));
-    let cluster = json!({"policy": "Cluster", "backends": [backend]});
+    let cluster = json!({"policy": "Cluster", "backends": [backend], "ejected": []});
     let cluster_ip = json!({
         "service": "test/web", "portName": "udp-80", "type": "ClusterIP", "protocol": "UDP",
         "frontend": dial.address, "inside": cluster, "outside": cluster,
         "withoutBackends": "dropped", "affinitySeconds": 60, "sourceRanges": [], "closed": false,
+        "forwarding": "snat", "algorithm": "random", "outlierDetection": false,
     });
     assert_eq!((rows.len(), &rows[0]), (2, &cluster_ip));
-    assert_eq!(rows[1]["outside"], json!({"policy": "Local", "backends": []}));
+    assert_eq!(rows[1]["outside"], json!({"policy": "Local", "backends": [], "ejected": []}));
     assert!(node1.agent.cli(&["services"]).contains("Local from outside: none (dropped)"));
     assert!(complaint(node1, "services test/missing").contains("no Service \"test/missing\""));
 

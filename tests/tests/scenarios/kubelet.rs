@@ -10,7 +10,7 @@ use std::time::Duration;
 use std::{env, fs};
 
 use anyhow::{Result, ensure};
-use sluice_tests::address::{PODS, SERVICES};
+use sluice_tests::address::{PODS, SERVICES, VIRTUAL};
 use sluice_tests::{
     Cluster, ControlPlane, Family, Kubelet, NAMESPACE, Network, Node, Protocol, Service, Value,
     eventually_within, json, tools,
@@ -203,6 +203,7 @@ fn the_manifests_serve_a_cluster_through_a_rollout(c: &Cluster) {
         must(c, &format!("-n {NAMESPACE} wait --for=condition=Ready pod/on-host --timeout=180s"));
         a_rollout_breaks_no_connection(c, &pod);
         the_commands_see_pods_from_the_agents_pod(c, &pod);
+        the_plugin_follows_the_tunnel(c, &pod);
         doctor_works_from_the_image(c);
         the_plugin_asks_every_node(c, &pod);
     });
@@ -272,6 +273,27 @@ fn the_commands_see_pods_from_the_agents_pod(c: &Cluster, pod: &str) {
     assert_eq!(json_lines(&run(c, xtask).unwrap())[0]["name"], node);
 }
 
+fn the_plugin_follows_the_tunnel(c: &Cluster, pod: &str) {
+    let patch = json!({"metadata": {"annotations": {"sluice.io/forwarding": "tunnel"}}, "spec": {"externalIPs": [VIRTUAL.host(99).v4]}});
+    must(c, &format!("-n {NAMESPACE} patch service web --patch={patch}"));
+    let question = format!(
+        "explain --node {} --from {} --to {}:80 --json",
+        node_of(c, pod),
+        c.outside.addresses.v4,
+        VIRTUAL.host(99).v4
+    );
+    eventually_within(LONG / 6, "the backend's node is asked about the tunnelled flow", || {
+        let answer = json_lines(&run(c, plugin(c, &question))?).remove(0);
+        let is_whole = |it: &Value| {
+            it["tunnel"].is_string()
+                && it["verdict"] == "delivered"
+                && it["checkedUpTo"].as_str().is_some_and(|it| it.starts_with("its socket"))
+        };
+        ensure!(answer["outcomes"].as_array().unwrap().iter().any(is_whole), "{answer}");
+        Ok(())
+    });
+}
+
 /// Both nodes have the same masquerade rule by now.
 fn the_plugin_asks_every_node(c: &Cluster, pod: &str) {
     let output = c.control_plane().host.output(plugin(c, "doctor --json"));
@@ -279,6 +301,10 @@ fn the_plugin_asks_every_node(c: &Cluster, pod: &str) {
     let summary = Vec::from_iter(groups.iter().map(|it| json!([it["check"], it["nodes"]])));
     assert_eq!(summary, [json!(["ForeignMasquerade", ["node1", "node2"]])], "{output:?}");
     assert_eq!(output.status.code(), Some(1));
+    let report = run(c, plugin(c, "doctor --strict --node node3"))
+        .expect_err("no agent was asked")
+        .to_string();
+    assert!(report.contains("the Node has no sluice pod"), "{report}");
 
     let own = node_of(c, pod);
     let (client_node, other): (Vec<_>, Vec<_>) = c.nodes.iter().partition(|node| node.name == own);

@@ -141,6 +141,11 @@ fn preflight_foresees_the_firewall_without_kube_proxys_rules(c: &Cluster) {
     preflight(node, &["--nat-engine=auto"], &[]);
     preflight(node, &["--nat-engine=bpf"], &["fault FirewallRuleBypassed"]);
 
+    let helper = "PREROUTING -t raw -p udp --dport 69 -j CT --helper tftp";
+    node.sh(format!("iptables-nft -A {helper}"));
+    preflight(node, &["--nat-engine=auto"], &["warning ConntrackHelper"]);
+    node.sh(format!("iptables-nft -D {helper}"));
+
     // Only kube-proxy's own rules admit outside clients here.
     node.sh(format!(
         "iptables-nft -A FORWARD -s {} -j ACCEPT; iptables-nft -P FORWARD DROP",

@@ -116,7 +116,7 @@ fn test_programs(arch: Arch) -> Result<Vec<PathBuf>> {
     cargo.args(["test", "--workspace", "--no-run", "--message-format=json-render-diagnostics"]);
     cargo.args(["handoff", "packets", "scenarios"].map(|name| format!("--test={name}")));
     if arch != Arch::HOST {
-        arch.target(&mut cargo)?;
+        build::target(arch, &mut cargo)?;
     }
     let messages = cargo.read()?;
     let artifacts = messages.lines().filter_map(|line| line.parse::<Value>().ok());

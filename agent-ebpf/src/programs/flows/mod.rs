@@ -6,6 +6,7 @@
 
 mod counts;
 mod evict;
+pub mod loads;
 mod open;
 mod operate;
 mod ports;

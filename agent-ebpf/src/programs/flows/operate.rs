@@ -2,10 +2,10 @@
 
 use sluice_ebpf::{Flow, FlowFlags, FlowKey, FlowOp, FlowOpKind, FlowOpResult, FlowSecret};
 
-use super::{evict, table};
+use super::{evict, loads, table};
 use crate::{
     kernel::{self, InsertError, Skb, single},
-    load, maps,
+    maps,
 };
 
 #[inline(always)]
@@ -52,7 +52,7 @@ fn add(skb: Skb) -> Result<(), InsertError> {
     flow.status = flow.status.with_counted(false);
     let inserted = insert(&mut flow, key, secret);
     if was_counted {
-        load::flows::moved(key);
+        loads::moved(key);
     }
     inserted
 }

@@ -116,7 +116,7 @@ extern "C" fn remove_flow(key: u64, expected: u64) -> u32 {
         if expected.is_alive() {
             counts::count(flow, expected, -1);
             if expected.is_counted() {
-                load::flows::removed(flow);
+                load::removed(flow);
             }
         }
         (!flow.flags.contains(FlowFlags::ALIASED)

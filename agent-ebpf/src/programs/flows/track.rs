@@ -5,10 +5,9 @@ use sluice_ebpf::{
     Sender, Sent, Snat, Status, Ticks, policy::Lookup,
 };
 
-use super::{counts, table, tcp};
+use super::{counts, loads, table, tcp};
 use crate::{
     kernel::{self, Map, Shared, Skb, unlikely},
-    load,
     lookup::Maps,
     maps, observe,
     packet::{
@@ -145,7 +144,7 @@ checked_once! {
         }
         refresh(entry, sender, packet);
         if unlikely(status.is_counted()) && packet.has(SYN | FIN | RST) {
-            load::flows::follow(entry, sender, packet);
+            loads::follow(entry, sender, packet);
         }
         Ok(())
     }

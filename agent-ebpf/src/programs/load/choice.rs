@@ -15,8 +15,8 @@ use crate::{
 
 /// In place of a number of connections.
 const EJECTED: u32 = u32::MAX;
-/// At most half of the backends are ejected, so one flow in 65,536 may still get one.
-const TRIES: u32 = 16;
+/// At most half of the backends are ejected, so one flow in 16 million may still get one.
+const TRIES: u32 = 24;
 
 #[expect(unsafe_code, reason = "the loader makes a map of this section")]
 #[unsafe(link_section = ".rodata")]

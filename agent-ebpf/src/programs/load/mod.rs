@@ -2,10 +2,9 @@
 //! detection. No other Service has a row here.
 
 pub mod choice;
-pub mod flows;
 pub mod sockets;
 
-use sluice_ebpf::{Event, Load, LoadKey};
+use sluice_ebpf::{Event, Flow, Load, LoadKey};
 
 use crate::{
     kernel::{self, Map, Shared},
@@ -13,7 +12,7 @@ use crate::{
 };
 
 #[inline(always)]
-fn row(key: LoadKey) -> Option<Shared<Load>> {
+pub fn row(key: LoadKey) -> Option<Shared<Load>> {
     let found = maps::loads.at(&key).or_else(|| {
         // If another CPU has just added it, the lookup finds that one.
         let _ = maps::loads.add(&key, &Load::default());
@@ -26,12 +25,12 @@ fn row(key: LoadKey) -> Option<Shared<Load>> {
 }
 
 #[inline(always)]
-fn add_open(load: Shared<Load>, amount: i64) {
+pub fn add_open(load: Shared<Load>, amount: i64) {
     load.field(|load| &load.open).add(amount);
 }
 
 #[inline(always)]
-fn note_attempt(load: Shared<Load>) {
+pub fn note_attempt(load: Shared<Load>) {
     // The time comes first, or another CPU could judge this attempt by an earlier one's.
     if load.read(|load| load.attempts < Load::FAILURES_IN_A_ROW) {
         load.field(|load| &load.last_chance).set(kernel::now());
@@ -40,7 +39,7 @@ fn note_attempt(load: Shared<Load>) {
 }
 
 #[inline(always)]
-fn note_failure(load: Shared<Load>) {
+pub fn note_failure(load: Shared<Load>) {
     // The handshakes that were under way at an ejection must not cause the next one.
     if load.read(|load| load.failures < load.attempts) {
         load.field(|load| &load.failures).add(1);
@@ -48,7 +47,20 @@ fn note_failure(load: Shared<Load>) {
 }
 
 #[inline(always)]
-fn forgive(load: Shared<Load>) {
+pub fn forgive(load: Shared<Load>) {
     load.field(|load| &load.attempts).set(0);
     load.field(|load| &load.failures).set(0);
+}
+
+#[inline(always)]
+pub fn key_of(flow: &Flow) -> Option<LoadKey> {
+    Some(maps::secret()?.load_key(flow.service, &flow.backend, flow.backend_port))
+}
+
+/// A flow that is still counted is being removed.
+#[inline(never)]
+pub fn removed(flow: &Flow) {
+    if let Some(load) = key_of(flow).and_then(|key| maps::loads.at(&key)) {
+        add_open(load, -1);
+    }
 }

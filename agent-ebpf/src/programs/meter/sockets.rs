@@ -6,13 +6,13 @@ use sluice_ebpf::{Addr, Endpoint, Handshake, MemberKey, Peer, Proto, Sender};
 
 use super::{Segment, check_lease, count_opened, count_segment};
 use crate::{
+    datagram_peers,
     kernel::{self, Map, Skb},
     maps,
     packet::{
         control::{ACK, SYN},
         wire::{Ipv4, Ipv6, Tcp, Udp},
     },
-    socket,
 };
 
 /// A socket hook has chosen a backend, or has refused the call.
@@ -36,7 +36,7 @@ pub fn packet(skb: Skb, sender: Sender) -> Option<()> {
     let is_backend = |peer: &Peer| peer.backend == backend;
     let peer = match skb.socket_storage(&maps::socket_peers).filter(|peer| peer.read(is_backend)) {
         Some(peer) => peer,
-        None => socket::find(skb.socket_storage(&maps::datagram_peers)?, is_backend)?,
+        None => datagram_peers::find(skb.socket_storage(&maps::datagram_peers)?, is_backend)?,
     };
     let meter = MemberKey { port: peer.read(|peer| peer.port), backend };
     if sender == Sender::Client && segment.control & (SYN | ACK) == SYN {

@@ -6,8 +6,9 @@ use sluice_ebpf::{
 
 use super::Packet;
 use crate::{
+    counters,
     kernel::{self, Map, Shared},
-    maps, observe,
+    maps,
 };
 
 /// How long a receiver waits for the rest of a datagram.
@@ -92,7 +93,7 @@ pub fn follow_first(packet: &mut Packet) -> bool {
         .map(Shared::get)
         .filter(|first| kernel::now().since(first.seen) < LIFETIME)
     else {
-        observe::count(Event::EarlyFragment);
+        counters::count(Event::EarlyFragment);
         return false;
     };
     (packet.record.after.src, packet.record.after.dst) = (first.src, first.dst);

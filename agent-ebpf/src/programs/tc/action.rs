@@ -8,7 +8,7 @@ use super::{engine, host_route};
 use crate::{
     flows::{self, table},
     kernel::{Map, Skb, Verdict, unlikely},
-    load, maps, meter, observe,
+    maps, meter, observe,
     packet::{Packet, Shape, checked_once, fragment, reject, rewrite},
 };
 
@@ -99,7 +99,7 @@ checked_once! {
             if packet.flow.kind == FlowKind::SERVICE {
                 observe::count_connection(settings()?, &packet.record.port);
                 if unlikely(packet.frontend.balancing.intersects(Balancing::WATCHED)) {
-                    let _ = load::flows::opened(skb, packet);
+                    let _ = flows::loads::opened(skb, packet);
                 }
                 if meter::is_on() {
                     meter::packets::opened(packet);

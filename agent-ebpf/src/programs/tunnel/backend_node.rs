@@ -6,7 +6,11 @@ use sluice_ebpf::{
     TunnelKind, policy::tunnel as policy,
 };
 
-use super::{conclude, find, mss, send::send};
+use super::{
+    mss,
+    send::send,
+    state::{self, conclude, find},
+};
 use crate::{
     flows::{previous, table},
     kernel::{Map, Shared, Skb, Verdict, unlikely},
@@ -126,7 +130,7 @@ checked_once! {
 #[inline(always)]
 pub fn reply(skb: Skb, packet: &mut Packet, event: Event) -> Verdict {
     let may_return = match event {
-        Event::IcmpError => super::port().is_some(),
+        Event::IcmpError => state::port().is_some(),
         _ => packet.flow.flags.intersects(FlowFlags::TUNNEL_END | FlowFlags::FORWARDED),
     };
     if !unlikely(may_return) {

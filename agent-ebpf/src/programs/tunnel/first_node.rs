@@ -4,8 +4,8 @@
 //! that open and close a connection come back through it even under `direct`, so the record ends with the connection.
 
 use sluice_ebpf::{
-    Balancing, Config, Direction, Endpoint, Event, Flow, FlowFlags, Proto, Sender, TunnelFlags,
-    TunnelKind, Tuple,
+    Balancing, Config, Direction, Endpoint, Event, Flow, FlowFlags, Life, Proto, Sender,
+    TunnelFlags, TunnelKind, Tuple,
     policy::{
         Lookup,
         ingress::HostSocket,
@@ -13,7 +13,11 @@ use sluice_ebpf::{
     },
 };
 
-use super::{conclude, find, mss, send::send};
+use super::{
+    mss,
+    send::send,
+    state::{self, conclude, find},
+};
 use crate::{
     backend, fast_path,
     flows::{self, table},
@@ -59,7 +63,7 @@ checked_once! {
 #[inline(always)]
 pub fn takes_over(skb: Skb, packet: &mut Packet, config: &Config) -> bool {
     let tuple = packet.tuple();
-    let is_candidate = super::port().is_some()
+    let is_candidate = state::port().is_some()
         && tuple.proto == Proto::TCP
         && packet.headers.shape == Shape::Continuing
         && !packet.has(SYN)
@@ -115,8 +119,9 @@ checked_once! {
         let entry = entry.ok_or(Event::FlowBusy)?;
         let tunnel = &mut packet.tunnel;
         entry.read(|flow| (tunnel.peer, tunnel.backend, tunnel.flags) = (flow.snat, flow.backend(), flow.tunnel));
-        // A datagram flow has no close, and would use a dead tunnel for ever. Its next datagram starts afresh.
-        if packet.tuple().proto == Proto::UDP && Maps.peer_answers(&packet.tunnel.peer) != Some(true) {
+        // A datagram flow or a handshake would go on trying a dead tunnel. Its next packet starts afresh.
+        let can_restart = packet.opens() && entry.read(|flow| flow.proto == Proto::UDP || flow.status.life() == Life::HALF_OPEN);
+        if can_restart && Maps.peer_answers(&packet.tunnel.peer) != Some(true) {
             table::remove(packet.flow.key, table::status(entry).load());
         }
         fragment::remember_tunnelled(packet);
@@ -127,7 +132,7 @@ checked_once! {
 /// Passes on an ICMP error about a reply that another node's backend has sent.
 #[inline(always)]
 pub fn forward_error(skb: Skb, packet: &mut Packet) -> Option<Verdict> {
-    if super::port().is_none()
+    if state::port().is_none()
         || packet.tunnel.has_arrived
         || packet.headers.shape != Shape::IcmpError
     {

@@ -6,7 +6,10 @@ use sluice_ebpf::{
     Direction, Endpoint, Event, PortId, Proto, TunnelFlags, TunnelHeader, TunnelKind,
 };
 
-use super::{backend_node, conclude, first_node};
+use super::{
+    backend_node, first_node,
+    state::{self, conclude},
+};
 use crate::{
     fast_path,
     kernel::{Map, Room, Skb, Verdict, unlikely},
@@ -23,7 +26,7 @@ use crate::{
 #[inline(always)]
 pub fn receive(skb: Skb, packet: &mut Packet) -> Option<Verdict> {
     packet.tunnel.has_arrived = false;
-    if !unlikely(packet.tuple().proto == Proto::UDP && super::port() == Some(packet.tuple().dport))
+    if !unlikely(packet.tuple().proto == Proto::UDP && state::port() == Some(packet.tuple().dport))
     {
         return None;
     }

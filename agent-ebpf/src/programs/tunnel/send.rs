@@ -1,22 +1,14 @@
 //! Putting a packet into the tunnel.
 
-use bytemuck::Zeroable;
-use sluice_ebpf::{
-    Event, Port, Proto, TunnelFlags, TunnelHeader, TunnelKind, Tuple, policy::balance::hash,
-};
+use sluice_ebpf::{Event, Port, Proto, TunnelHeader, TunnelKind, Tuple, policy::balance::hash};
 
-use super::{mss, split};
+use super::{header::write_headers, mss, split, state};
 use crate::{
     fast_path,
     kernel::{LOOPBACK, Room, Route, Skb},
     maps, observe,
-    packet::{
-        ETHERNET_LEN, Packet, Sample, Shape, checked_once, reject,
-        wire::{Ipv4, Ipv6, Udp},
-    },
+    packet::{ETHERNET_LEN, Packet, Sample, Shape, checked_once, reject},
 };
-
-const HOP_LIMIT: u8 = 64;
 
 /// Sends the packet, which has the tuple `record.before`, to `packet.tunnel.peer`.
 #[inline(always)]
@@ -37,7 +29,7 @@ pub fn send(skb: Skb, packet: &mut Packet, kind: TunnelKind) -> Result<(), Event
 checked_once! {
     /// Leaves the outer tuple in `record.after`. With `TooBig`, `packet.mtu` is what the inner packet may have.
     fn send_whole as send_in_tunnel(skb, packet, kind) {
-        let (Some(config), Some(port)) = (maps::settings(), super::port()) else { return Err(Event::NoRoute) };
+        let (Some(config), Some(port)) = (maps::settings(), state::port()) else { return Err(Event::NoRoute) };
         let (peer, is_v4) = (packet.tunnel.peer, packet.headers.is_v4);
         let src = config.node.like(&peer).ok_or(Event::NoSourceAddress)?;
         let sport = source_port(packet);
@@ -64,48 +56,6 @@ fn source_port(packet: &Packet) -> Port {
     let ports = if packet.headers.is_fragment { 0 } else { tuple.sport.0 ^ tuple.dport.0 };
     let mixed = hash(&tuple.src, Port(ports)) ^ u64::from(tuple.dst.v4());
     Port::new(0xc000 | (mixed ^ mixed >> 16) as u16)
-}
-
-/// Fills the room before the inner packet. The inner checksums make an outer UDP checksum needless.
-#[inline(never)]
-pub fn write_headers(skb: Skb, packet: &Packet, kind: TunnelKind) -> Result<(), Event> {
-    let (outer, tunnel) = (&packet.record.after, &packet.tunnel);
-    // A packet that is yet to be cut up can be too long for these fields. Its segments get their own.
-    let len_from = |start: u32| u16::try_from(skb.len() - start).unwrap_or(0).to_be();
-    let transport = if packet.headers.is_v4 {
-        let ip = Ipv4 {
-            version_and_words: 0x45,
-            len: len_from(ETHERNET_LEN),
-            fragment: Ipv4::DONT_FRAGMENT,
-            ttl: HOP_LIMIT,
-            proto: Proto::UDP,
-            src: outer.src.v4(),
-            dst: outer.dst.v4(),
-            ..Zeroable::zeroed()
-        };
-        skb.store(ETHERNET_LEN, &ip.with_checksum(), true)?;
-        ETHERNET_LEN + Ipv4::LEN
-    } else {
-        let ip = Ipv6 {
-            version_and_flow: (6_u32 << 28).to_be(),
-            payload_len: len_from(ETHERNET_LEN + Ipv6::LEN),
-            next: Proto::UDP,
-            hop_limit: HOP_LIMIT,
-            src: outer.src,
-            dst: outer.dst,
-        };
-        skb.store(ETHERNET_LEN, &ip, true)?;
-        ETHERNET_LEN + Ipv6::LEN
-    };
-    let udp = Udp { sport: outer.sport, dport: outer.dport, len: len_from(transport), checksum: 0 };
-    let header = TunnelHeader {
-        flags: tunnel.flags & TunnelFlags::RETURN,
-        backend_port: tunnel.backend.port,
-        backend: tunnel.backend.addr,
-        ..TunnelHeader::new(kind)
-    };
-    let [a, b, c]: [u64; 3] = bytemuck::must_cast(header);
-    skb.store(transport, &[bytemuck::must_cast(udp), a, b, c], true)
 }
 
 /// Tells the sender how much fits.

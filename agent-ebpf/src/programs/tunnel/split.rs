@@ -4,7 +4,7 @@
 
 use sluice_ebpf::{Event, Proto, TunnelHeader, TunnelKind};
 
-use super::send::write_headers;
+use super::header::write_headers;
 use crate::{
     fast_path,
     kernel::{LOOPBACK, Room, Route, Skb},

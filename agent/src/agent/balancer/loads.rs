@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use sluice_ebpf::{Balancing, Load, LoadKey, MemberKey, PortId};
 
-use super::Services;
+use super::services::Services;
 use crate::{
     agent::shared::Shared,
     dataplane::{Maps, connections},

@@ -3,6 +3,7 @@
 
 mod loads;
 mod peers;
+mod services;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -16,9 +17,13 @@ use std::{
 };
 
 use anyhow::Result;
-use sluice_ebpf::{Addr, Balancing, MemberKey};
+use sluice_ebpf::{Addr, Balancing};
 
-use self::{loads::Loads, peers::Peers};
+use self::{
+    loads::Loads,
+    peers::Peers,
+    services::{Balanced, Services},
+};
 use super::shared::Shared;
 use crate::{
     dataplane::Maps,
@@ -29,18 +34,6 @@ use crate::{
 const ROUND: Duration = Duration::from_secs(1);
 /// A burst of changes is taken in at once.
 const GATHER: Duration = Duration::from_millis(10);
-
-/// A Service that needs the thread.
-struct Balanced {
-    uid: Arc<str>,
-    /// Of all its frontends.
-    flags: Balancing,
-    /// The other nodes that have its backends.
-    peers: HashSet<Addr>,
-    watched: Vec<MemberKey>,
-}
-
-type Services = HashMap<Name, Balanced>;
 
 enum News {
     Service(Name, Option<Balanced>),

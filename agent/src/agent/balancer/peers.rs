@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, Result};
 use sluice_ebpf::{Addr, Balancing, Port, TunnelHeader, TunnelKind, TunnelPeer, TunnelSettings};
 
-use super::Services;
+use super::services::Services;
 use crate::{agent::shared::Shared, dataplane::Maps, text::abridged};
 
 /// After this many probes in a row without an answer, new flows get an SNAT.

@@ -3,7 +3,9 @@
 use std::io;
 
 use anyhow::Result;
-use sluice_ebpf::{Config, Flow, FlowFlags, Life, Options, Proto, Sender, Sent, Tick, Timeouts};
+use sluice_ebpf::{
+    Config, Flow, FlowFlags, Life, Options, Proto, Sender, Sent, Tick, Timeouts, TunnelFlags,
+};
 
 use crate::{
     dataplane::{Maps, flows},
@@ -34,7 +36,9 @@ pub fn run(maps: &Maps) -> Result<Outcome> {
         let flow = &flow;
         let Some(seconds) = seconds_left(flow, now, &config.timeouts) else { return true };
         let written = match can_translate {
-            _ if flow.flags.contains(FlowFlags::FORWARDED) => {
+            _ if flow.flags.contains(FlowFlags::FORWARDED)
+                || flow.tunnel.contains(TunnelFlags::ARRIVED) =>
+            {
                 Err(io::Error::other("conntrack cannot use the tunnel"))
             }
             true => write(&mut entries, flow, seconds),

@@ -88,12 +88,14 @@ impl Finding {
 pub struct Tally {
     faults: usize,
     warnings: usize,
+    has_gaps: bool,
 }
 
 impl Tally {
     pub fn of<'a>(findings: impl Iterator<Item = &'a Finding> + Clone) -> Self {
         let count = |severity| findings.clone().filter(|it| it.severity == severity).count();
-        Self { faults: count(Severity::Fault), warnings: count(Severity::Warning) }
+        let has_gaps = findings.clone().any(|it| it.check.ends_with("NotChecked"));
+        Self { faults: count(Severity::Fault), warnings: count(Severity::Warning), has_gaps }
     }
 
     pub fn exit_code(&self, is_strict: bool) -> ExitCode {
@@ -105,8 +107,9 @@ impl Tally {
 impl std::fmt::Display for Tally {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
-            Self { faults: 0, warnings: 0 } => f.write_str("no problems found"),
-            Self { faults, warnings } => write!(f, "faults: {faults}, warnings: {warnings}"),
+            Self { faults: 0, warnings: 0, has_gaps: false } => f.write_str("no problems found"),
+            Self { faults: 0, warnings: 0, .. } => f.write_str("not everything could be checked"),
+            Self { faults, warnings, .. } => write!(f, "faults: {faults}, warnings: {warnings}"),
         }
     }
 }

@@ -10,7 +10,7 @@ use sluice_ebpf::{
 use super::{
     client::Origin,
     inquiry::Inquiry,
-    report::{Explanation, Outcome, Verdict},
+    report::{Explanation, Outcome, Path, Verdict},
 };
 use crate::text::abridged;
 
@@ -23,10 +23,16 @@ impl Inquiry<'_> {
         explanation: &mut Explanation,
     ) -> io::Result<()> {
         if frontend.balancing.contains(Balancing::MAGLEV) && backends.len() > 1 {
-            let by = if frontend.affinity.0 == 0 { "address and port" } else { "address" };
-            explanation
-                .notes
-                .push(format!("Maglev picks by the client's {by}, and every node picks alike"));
+            let note = match (frontend.affinity.0, &explanation.path) {
+                (0, Path::Socket) => {
+                    "the pick is random, because Maglev needs the client's port, and a socket has none yet"
+                }
+                (0, _) => {
+                    "Maglev picks by the client's address and port, and every node picks alike"
+                }
+                _ => "Maglev picks by the client's address, and every node picks alike",
+            };
+            explanation.notes.push(note.into());
         }
         if frontend.balancing.contains(Balancing::LEAST_CONNECTIONS) && backends.len() > 1 {
             let mut counts = Vec::new();

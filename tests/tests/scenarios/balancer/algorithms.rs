@@ -3,17 +3,20 @@
 use std::time::Duration;
 
 use anyhow::ensure;
+use sluice_tests::address::PODS;
 use sluice_tests::{
-    Cluster, Connection, Dial, Family, Host, Must, Node, Options, Protocol, Service, Setup, Slice,
-    eventually, release, tools,
+    Cluster, Connection, Dial, Endpoint, Family, Host, Must, Node, Options, Protocol, Service,
+    Setup, Slice, eventually, release, tools,
 };
 
 use super::{json_of, wait_for_tunnel};
+use crate::common::expect_problem;
 use crate::runner::{Need, Scenario, scenario};
 
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario(every_node_picks_alike_whatever_it_learnt_first).once(),
+        scenario(too_many_backends_for_maglev_get_an_event).once().needs(Need::ApiServer),
         scenario(a_new_backend_gets_the_next_connections).once().on_every_kernel(),
         scenario(counts_follow_resets_expiry_and_restarts)
             .setup(|setup| setup.flag("--conntrack-udp-timeout=1s"))
@@ -60,6 +63,18 @@ fn every_node_picks_alike_whatever_it_learnt_first(c: &Cluster) {
     assert_eq!(json_of(node1, "doctor"), [0; 0]);
     // Eight pages for each of its protocols and families, and none for the other Service.
     assert_eq!(json_of(node1, "bpf map dump maglev").len(), 32);
+}
+
+fn too_many_backends_for_maglev_get_an_event(c: &Cluster) {
+    let slice = |n: u32| {
+        let endpoints = (0..1000).map(|host| Endpoint::at(PODS.host(10_000 + 1000 * n + host)));
+        Slice::new(&format!("part{n}"), endpoints)
+    };
+    c.apply(Service::new("huge").annotate("algorithm", "maglev").slices((0..4).map(slice)));
+    expect_problem(c, "huge", "TooManyBackendsForMaglev");
+    let rows = json_of(&c.nodes[0], "services test/huge --protocol tcp");
+    assert_eq!(rows[0]["inside"]["backends"].as_array().unwrap().len(), 4000);
+    assert_ne!(rows[0]["algorithm"], "maglev");
 }
 
 fn least_connections(name: &str) -> Service {

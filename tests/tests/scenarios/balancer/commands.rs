@@ -11,6 +11,10 @@ pub fn all() -> Vec<Scenario> {
         scenario(the_commands_show_the_choice_and_the_tunnel)
             .setup(Setup::with_netfilter_nat)
             .once(),
+        scenario(explain_says_how_a_backend_is_picked).once(),
+        scenario(cleanup_says_that_tunnelled_connections_are_cut)
+            .setup(Setup::with_netfilter_nat)
+            .once(),
     ]
 }
 
@@ -78,4 +82,36 @@ fn the_commands_show_the_choice_and_the_tunnel(c: &Cluster) {
     node2.nft(&rule);
     c.probe(&c.outside, dial).is_dropped();
     assert_eq!(verdict(), "dropped");
+}
+
+fn explain_says_how_a_backend_is_picked(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let (near, far) = (c.pod("near", node1), c.pod("far", node2));
+    let outside = c.outside.addresses.v4.to_string();
+    for (algorithm, from, words) in [
+        ("maglev", &*outside, "Maglev picks by the client's address and port"),
+        ("maglev", "host", "the pick is random"),
+        ("least-connections", "host", "the one with fewer open connections"),
+    ] {
+        let web = c.apply(forwarded("snat", &[&near, &far]).annotate("algorithm", algorithm));
+        c.settle();
+        let to = web.balancer_ip().dial(Family::V4, Protocol::Tcp).address.to_string();
+        let text = node1.agent.cli(&["explain", "--from", from, "--to", &to]);
+        assert!(text.contains(words), "{text}");
+    }
+}
+
+fn cleanup_says_that_tunnelled_connections_are_cut(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let web = c.apply(forwarded("direct", &[&c.pod("far", node2)]));
+    wait_for_tunnel(c, node1);
+    let _held = crate::migration::hold(&[(&c.outside, web.balancer_ip())]);
+    for node in [node1, node2] {
+        node.agent.stop();
+        let text = node.agent.cli(&["cleanup"]);
+        assert!(
+            text.contains("2 TCP connections are cut: conntrack cannot use the tunnel"),
+            "{text}"
+        );
+    }
 }

@@ -2,7 +2,10 @@
 
 use anyhow::ensure;
 use sluice_tests::address::{OUTSIDE, VIRTUAL};
-use sluice_tests::{Cluster, Host, Network, Node, Proxy, Service, Setup, eventually, json};
+use sluice_tests::{
+    Cluster, Family, Host, Must, Network, Node, Options, PATIENCE, Protocol, Proxy, Service, Setup,
+    eventually, json,
+};
 
 use super::{MODES, forwarded, json_of, wait_for_tunnel};
 use crate::common::{Counter, client_near_far, expect_problem};
@@ -25,7 +28,15 @@ pub fn all() -> Vec<Scenario> {
             .needs(Need::ApiServer),
         scenario(changes_and_restarts_break_no_connection).once(),
         scenario(a_bad_value_gets_an_event_and_the_flags_default)
-            .setup(|setup| setup.flag("--forwarding=direct").flag("--tunnel-port=7000"))
+            .setup(|setup| {
+                let flags = [
+                    "--forwarding=direct",
+                    "--tunnel-port=7000",
+                    "--algorithm=least-connections",
+                    "--outlier-detection",
+                ];
+                flags.into_iter().fold(setup, Setup::flag)
+            })
             .once()
             .needs(Need::ApiServer),
     ]
@@ -144,6 +155,16 @@ fn falls_back(c: &Cluster, web: &Service, far: &Host) {
         .seen_as_any_address_of(node1)
         .reaches(&[far]);
     assert!(metric(node1, "dataplane_events_total", "tunnel_fallback") > 0);
+    let dial = web.balancer_ip().dial(Family::V4, Protocol::Tcp);
+    let [from, to] = [c.outside.addresses.v4.to_string(), dial.address.to_string()];
+    let text = node1.agent.cli(&["explain", "--from", &from, "--to", &to]);
+    assert!(
+        text.contains(&format!(
+            "the tunnel is not used, because {} answers no probe",
+            node2.addresses.v4
+        )),
+        "{text}"
+    );
 }
 
 fn a_closed_port_falls_back_to_snat(c: &Cluster) {
@@ -151,11 +172,15 @@ fn a_closed_port_falls_back_to_snat(c: &Cluster) {
     let far = c.pod("far", node2);
     let web = c.apply(forwarded("tunnel", &[&far]));
     wait_for_tunnel(c, node1);
-    node1.nft("table inet closed { chain out { type filter hook output priority 0; udp dport 8476 drop; }; }");
+    c.switch.nft("table bridge closed { chain between { type filter hook forward priority 0; udp dport 8476 drop; }; }");
+    // This one begins before the node has noticed.
+    let dial = web.balancer_ip().dial(Family::V4, Protocol::Tcp);
+    let patient = Options { timeout: PATIENCE, ..Options::default() };
+    c.outside.connect_with(dial, patient).must(dial).answer();
     falls_back(c, &web, &far);
     let mut held = hold(&[(&c.outside, web.balancer_ip())]);
 
-    node1.nft("delete table inet closed");
+    c.switch.nft("delete table bridge closed");
     wait_for_tunnel(c, node1);
     c.probe(&c.outside, web.balancer_ip().tcp()).at_once().seen_as(&c.outside).answers();
     all_answer(&mut held);
@@ -226,8 +251,12 @@ fn changes_and_restarts_break_no_connection(c: &Cluster) {
 fn a_bad_value_gets_an_event_and_the_flags_default(c: &Cluster) {
     let [node1, node2] = c.nodes();
     let far = c.pod("far", node2);
-    let bad = c.apply(forwarded("dsr", &[&far]).annotate("algorithm", " Maglev\n"));
-    let plain = c.apply(forwarded("snat", &[&far]));
+    let bad = c.apply(
+        forwarded("dsr", &[&far])
+            .annotate("algorithm", " Maglev\n")
+            .annotate("outlier-detection", "perhaps"),
+    );
+    let plain = c.apply(forwarded("snat", &[&far]).annotate("outlier-detection", "false"));
     expect_problem(c, "dsr", "InvalidAnnotation");
     assert!(
         node1
@@ -238,5 +267,10 @@ fn a_bad_value_gets_an_event_and_the_flags_default(c: &Cluster) {
     wait_for_tunnel(c, node1);
     c.probe(&c.outside, bad.balancer_ip()).at_once().seen_as(&c.outside).answers();
     c.probe(&c.outside, plain.balancer_ip()).at_once().seen_as_any_address_of(node1).answers();
-    assert!(json_of(node1, "services test/dsr").iter().all(|row| row["algorithm"] == "maglev"));
+    for (service, expected) in
+        [("dsr", json!(["maglev", true])), ("snat", json!(["least-connections", false]))]
+    {
+        let row = json_of(node1, &format!("services test/{service} --protocol tcp")).remove(0);
+        assert_eq!(json!([row["algorithm"], row["outlierDetection"] == true]), expected, "{row}");
+    }
 }

@@ -13,6 +13,7 @@ use crate::runner::{Scenario, scenario};
 pub fn all() -> Vec<Scenario> {
     vec![
         scenario(bulk_tcp_needs_no_icmp).setup(Setup::with_netfilter_nat).on_every_kernel(),
+        scenario(a_host_network_backend_gets_large_packets).setup(Setup::with_netfilter_nat).once(),
         scenario(large_datagrams_arrive_whole)
             .setup(Setup::without_netfilter_nat)
             .on(&[Network::Routed])
@@ -27,7 +28,7 @@ pub fn all() -> Vec<Scenario> {
         scenario(icmp_errors_pass_both_ways)
             .named("balancer::payloads::icmp_errors_pass_conntrack".into())
             .setup(Setup::with_netfilter_nat)
-            .on(&[Network::Bridge]),
+            .on(&[Network::Bridge, Network::Vxlan]),
     ]
 }
 
@@ -74,6 +75,23 @@ fn bulk_tcp_needs_no_icmp(c: &Cluster) {
     }
     assert_eq!([&c.outside, &far].map(faults), before);
     assert_eq!([node1, node2].map(|node| metric(node, "drops_total", "too_big")), [0, 0]);
+}
+
+fn a_host_network_backend_gets_large_packets(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let hosted = c.host_network_pod("hosted", node2);
+    for mode in MODES {
+        let web = c.apply(forwarded(mode, &[&hosted]));
+        let closed = forwarded(&format!("closed-{mode}"), &[&hosted]).annotate("forwarding", mode);
+        let closed = c.apply(closed.ports(Port::pair(80, 9)));
+        wait_for_tunnel(c, node1);
+        c.probe(&c.outside, web.balancer_ip().tcp()).size(20_000).at_once().answers();
+        c.probe(&c.outside, web.balancer_ip().udp().family(Family::V4))
+            .size(8000)
+            .at_once()
+            .answers();
+        c.probe(&c.outside, closed.balancer_ip()).at_once().is_refused();
+    }
 }
 
 fn large_datagrams_arrive_whole(c: &Cluster) {

@@ -61,7 +61,7 @@ fn start_and_clean_up(c: &Cluster, restarts: u32) -> usize {
         ["from_pod", "to_pod", "from_uplink", "to_uplink", "connect4"].map(count),
         [2, 2, uplinks, uplinks, 1]
     );
-    assert_eq!(attached.len(), 9 + 4 + 2 * uplinks);
+    assert_eq!(attached.len(), 10 + 4 + 2 * uplinks);
     let filters = kernel::filters(node).len().saturating_sub(2 * (uplinks - 1));
 
     expect_refusal(node, node.agent.cli_command(&["cleanup"]), &["stop it first"]);

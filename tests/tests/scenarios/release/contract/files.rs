@@ -53,7 +53,7 @@ fn kube_proxy_file(mode: &str) -> Value {
     })
 }
 
-/// The second file breaks its own `cidrLimit`, and the third its `resyncInterval`.
+/// The second file breaks its own `cidrLimit`, and the third its `resyncInterval`. Both leave the first one's ranges in force.
 fn masquerade_files() -> [Value; 4] {
     let cidrs = ["203.0.113.0/24", "fd00:203::/64"];
     [
@@ -100,7 +100,7 @@ pub fn offered(c: &Cluster) -> BTreeSet<String> {
             }
         }
         assert!(agent.stop().success());
-        agent.cli(&["cleanup"]);
     }
+    agent.cli(&["cleanup"]);
     lines
 }

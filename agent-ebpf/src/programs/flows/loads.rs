@@ -1,22 +1,17 @@
-//! Following the flows of the packet path. A flow is counted in and out by the CPU that swaps its status.
+//! Counting flows in their backends' loads. A flow is counted in and out by the CPU that swaps its status.
 
-use sluice_ebpf::{Event, Flow, FlowKey, Life, LoadKey, Sender};
+use sluice_ebpf::{Event, Flow, FlowKey, Life, Sender};
 
-use super::{add_open, forgive, note_attempt, note_failure, row};
+use super::table;
 use crate::{
-    flows::table,
     kernel::{Map, Shared},
+    load::{add_open, forgive, key_of, note_attempt, note_failure, removed, row},
     maps,
     packet::{
         Packet, checked_once,
         control::{RST, SYN},
     },
 };
-
-#[inline(always)]
-fn key_of(flow: &Flow) -> Option<LoadKey> {
-    Some(maps::secret()?.load_key(flow.service, &flow.backend, flow.backend_port))
-}
 
 /// Returns whether this CPU made the change. It tries again, because the sweep may be moving the flow in the queue.
 #[inline(always)]
@@ -71,13 +66,5 @@ pub fn moved(key: FlowKey) {
         && !maps::flows.at(&key).is_some_and(|new| mark(new, true))
     {
         old.read(removed);
-    }
-}
-
-/// A flow that is still counted is being removed.
-#[inline(never)]
-pub fn removed(flow: &Flow) {
-    if let Some(load) = key_of(flow).and_then(|key| maps::loads.at(&key)) {
-        add_open(load, -1);
     }
 }
