@@ -87,13 +87,14 @@ fn the_commands_show_the_choice_and_the_tunnel(c: &Cluster) {
 fn explain_says_how_a_backend_is_picked(c: &Cluster) {
     let [node1, node2] = c.nodes();
     let (near, far) = (c.pod("near", node1), c.pod("far", node2));
-    let outside = c.outside.addresses.v4.to_string();
+    let (outside, mut web) =
+        (c.outside.addresses.v4.to_string(), forwarded("snat", &[&near, &far]));
     for (algorithm, from, words) in [
         ("maglev", &*outside, "Maglev picks by the client's address and port"),
         ("maglev", "host", "the pick is random"),
         ("least-connections", "host", "the one with fewer open connections"),
     ] {
-        let web = c.apply(forwarded("snat", &[&near, &far]).annotate("algorithm", algorithm));
+        web = c.apply(web.annotate("algorithm", algorithm));
         c.settle();
         let to = web.balancer_ip().dial(Family::V4, Protocol::Tcp).address.to_string();
         let text = node1.agent.cli(&["explain", "--from", from, "--to", &to]);

@@ -1,6 +1,6 @@
 //! Backends whose handshakes fail are left out for a while.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use sluice_tests::{
@@ -81,7 +81,7 @@ fn a_silent_backend_is_left_out_and_tried_again(c: &Cluster) {
     c.settle();
     let dial = web.balancer_ip().dial(Family::V4, Protocol::Tcp);
     let hasty = Options { timeout: Duration::from_millis(50), ..Options::default() };
-    let address = format!("{}:8080", bad.addresses.v4);
+    let (address, began) = (format!("{}:8080", bad.addresses.v4), Instant::now());
     eventually("the silent backend is ejected", || {
         failures(&c.outside, dial, 10, hasty);
         ensure!(ejected(c, "web") == json!([address]));
@@ -105,6 +105,11 @@ fn a_silent_backend_is_left_out_and_tried_again(c: &Cluster) {
     expect_problem(c, "web", "BackendEjected");
 
     bad.nft("delete table inet broken");
+    eventually("the ejection ends", || {
+        ensure!(ejected(c, "web") == json!([]));
+        Ok(())
+    });
+    assert!(began.elapsed() >= Duration::from_secs(10));
     c.probe(&c.outside, dial).reaches(&[&good, &bad]);
     assert_eq!(ejected(c, "web"), json!([]));
 }
