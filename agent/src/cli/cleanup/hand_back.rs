@@ -3,9 +3,7 @@
 use std::io;
 
 use anyhow::Result;
-use sluice_ebpf::{
-    Config, Flow, FlowFlags, Life, Options, Proto, Sender, Sent, Tick, Timeouts, TunnelFlags,
-};
+use sluice_ebpf::{Config, Flow, Life, Options, Proto, Sender, Sent, Tick, Timeouts};
 
 use crate::{
     dataplane::{Maps, flows},
@@ -36,11 +34,7 @@ pub fn run(maps: &Maps) -> Result<Outcome> {
         let flow = &flow;
         let Some(seconds) = seconds_left(flow, now, &config.timeouts) else { return true };
         let written = match can_translate {
-            _ if flow.flags.contains(FlowFlags::FORWARDED)
-                || flow.tunnel.contains(TunnelFlags::ARRIVED) =>
-            {
-                Err(io::Error::other("conntrack cannot use the tunnel"))
-            }
+            _ if flow.peer().is_some() => Err(io::Error::other("conntrack cannot use the tunnel")),
             true => write(&mut entries, flow, seconds),
             false => Err(io::Error::other(
                 "netfilter has no nat rule; kube-proxy was to be started first",
