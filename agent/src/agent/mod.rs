@@ -42,6 +42,8 @@ use crate::{
 
 /// Updates taken in one go. It bounds how long a burst can keep the health ports and new pods waiting.
 const BATCH: usize = 512;
+/// How long a restart in place waits for HTTP requests in progress. New ones wait meanwhile.
+const DRAIN_LIMIT: Duration = Duration::from_secs(1);
 
 /// Returns on SIGTERM or SIGINT, leaving the programs attached.
 pub fn run(args: RunArgs) -> Result<()> {
@@ -173,6 +175,7 @@ async fn serve(args: RunArgs, settings: Settings) -> Result<()> {
             Some(new) = edits.recv() => {
                 if current.needs_restart_for(&new) {
                     tracing::info!("--config has changed in a way that takes a restart; restarting in place");
+                    let _drained = health.drain().wait(DRAIN_LIMIT).await;
                     let Err(error) = process::restart_in_place();
                     tracing::error!("cannot restart: {error}; keeping the old settings");
                 } else if *current != new {

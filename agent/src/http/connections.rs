@@ -14,6 +14,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use nix::sys::resource::{Resource::RLIMIT_NOFILE, getrlimit};
 use tokio::{net::TcpStream, task::AbortHandle, time::timeout};
 
+use super::drain::{Drain, InProgress};
 use crate::sync::lock;
 
 const HEADER_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,28 +31,43 @@ pub type Handler = Arc<dyn Fn(&Parts) -> Response<String> + Send + Sync>;
 pub struct Connections {
     silent: Pool,
     active: Pool,
-}
-
-impl Default for Connections {
-    fn default() -> Self {
-        // Four pools must leave the agent half of its descriptors.
-        let descriptors = getrlimit(RLIMIT_NOFILE).map_or(1024, |(most, _)| most as usize);
-        Self { silent: Pool::new(MAX_SILENT.min(descriptors / 8)), active: Pool::new(MAX_ACTIVE) }
-    }
+    pub(super) drain: Drain,
 }
 
 impl Connections {
-    pub(super) fn serve(&self, stream: TcpStream, port: u16, client: IpAddr, handler: Handler) {
+    pub(super) fn new(drain: &Drain) -> Self {
+        // Four pools must leave the agent half of its descriptors.
+        let descriptors = getrlimit(RLIMIT_NOFILE).map_or(1024, |(most, _)| most as usize);
+        Self {
+            silent: Pool::new(MAX_SILENT.min(descriptors / 8)),
+            active: Pool::new(MAX_ACTIVE),
+            drain: drain.clone(),
+        }
+    }
+
+    pub(super) fn serve(
+        &self,
+        stream: TcpStream,
+        port: u16,
+        client: IpAddr,
+        handler: Handler,
+        in_progress: InProgress,
+    ) {
         let active = self.active.clone();
         self.silent.spawn(port, client, HEADER_TIMEOUT, async move {
             if let Ok(1..) = stream.peek(&mut [0]).await {
-                active.spawn(port, client, CONNECTION_TIMEOUT, answer(stream, handler));
+                active.spawn(
+                    port,
+                    client,
+                    CONNECTION_TIMEOUT,
+                    answer(stream, handler, in_progress),
+                );
             }
         });
     }
 }
 
-async fn answer(stream: TcpStream, handler: Handler) {
+async fn answer(stream: TcpStream, handler: Handler, _: InProgress) {
     let respond =
         move |request: Request<_>| ready(Ok::<_, Infallible>(handler(&request.into_parts().0)));
     let connection = http1::Builder::new()

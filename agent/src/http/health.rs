@@ -10,7 +10,10 @@ use hyper::Response;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-use super::response::{JSON, respond};
+use super::{
+    drain::Drain,
+    response::{JSON, respond},
+};
 use crate::{
     config::Settings,
     model::{Family, Kind},
@@ -23,6 +26,7 @@ use crate::{
 pub struct Health {
     state: Arc<Mutex<State>>,
     metrics: Metrics,
+    drain: Drain,
 }
 
 /// Something that keeps the node from forwarding as it should. `/healthz` lists it.
@@ -49,7 +53,7 @@ struct State {
 
 impl Health {
     pub fn new(settings: &Settings, metrics: Metrics) -> Self {
-        let health = Self { state: Arc::default(), metrics };
+        let health = Self { state: Arc::default(), metrics, drain: Drain::default() };
         health.set_settings(settings);
         health
     }
@@ -117,6 +121,11 @@ impl Health {
         let state = lock(&self.state);
         let is_down = state.troubles.values().any(|trouble| matches!(trouble, Trouble::Total(_)));
         state.serving && self.is_live(&state) && !is_down
+    }
+
+    /// Covers every port that answers from this.
+    pub fn drain(&self) -> &Drain {
+        &self.drain
     }
 
     pub(super) fn metrics(&self) -> &Metrics {

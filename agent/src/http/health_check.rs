@@ -47,7 +47,8 @@ struct Served {
 impl HealthCheckPorts {
     /// Listens nowhere until [`Self::set_addresses`].
     pub fn new(health: Health, reporter: Reporter) -> Self {
-        let (addresses, services, connections) = Default::default();
+        let ((addresses, services), connections) =
+            (Default::default(), Connections::new(health.drain()));
         Self { addresses, services, health, reporter, connections }
     }
 

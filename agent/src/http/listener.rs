@@ -1,11 +1,10 @@
 //! An HTTP listener that no client can stall.
 
 use std::{
-    future::poll_fn,
     io,
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     sync::{Arc, Mutex},
-    task::Poll,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -81,10 +80,16 @@ impl Listener {
                 tracing::info!("now listening on {}", port.addr);
             }
             loop {
-                match port.accept().await {
-                    Ok((stream, client)) => {
-                        connections.serve(stream, port.addr.port(), client.ip(), handler.clone())
-                    }
+                let (accepted, in_progress) =
+                    connections.drain.admit(|context| port.poll_accept(context)).await;
+                match accepted {
+                    Ok((stream, client)) => connections.serve(
+                        stream,
+                        port.addr.port(),
+                        client.ip(),
+                        handler.clone(),
+                        in_progress,
+                    ),
                     // Out of descriptors, most likely.
                     Err(_) => sleep(RETRY).await,
                 }
@@ -136,12 +141,8 @@ impl Port {
         Ok(())
     }
 
-    async fn accept(&self) -> io::Result<(TcpStream, SocketAddr)> {
-        let accepted = poll_fn(|context| match &*lock(&self.socket) {
-            Some(socket) => socket.poll_accept(context),
-            None => Poll::Pending,
-        });
-        accepted.await
+    fn poll_accept(&self, context: &mut Context) -> Poll<io::Result<(TcpStream, SocketAddr)>> {
+        lock(&self.socket).as_ref().map_or(Poll::Pending, |socket| socket.poll_accept(context))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The ports that the agent listens on: health, metrics, probes and Services' health checks.
 
 mod connections;
+mod drain;
 mod health;
 mod health_check;
 pub mod inherited;
@@ -48,7 +49,7 @@ pub fn serve(
         Port::Probe => (settings.probe_bind_address, "--probe-bind-address"),
     };
     let Some(addr) = addr else { return Ok(None) };
-    let health = health.clone();
+    let (connections, health) = (Connections::new(health.drain()), health.clone());
     let handler: Handler = Arc::new(move |request| match (port, request.uri.path()) {
         (Port::Healthz, "/healthz") => health.healthz(),
         (Port::Healthz | Port::Probe, "/livez") => health.livez(),
@@ -73,7 +74,7 @@ pub fn serve(
         let advice = || format!("cannot listen on {addr}: free the port or change {flag}");
         listener.bind().with_context(advice)?;
     }
-    listener.start(handler, Connections::default(), reporter, |error| {
+    listener.start(handler, connections, reporter, |error| {
         let message = format!("cannot listen on {addr}: {error}; free the port or change {flag}");
         reporter.node_problem("PortUnavailable", message)
     });

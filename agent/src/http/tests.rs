@@ -116,3 +116,29 @@ async fn a_health_check_port_follows_its_service() {
     ports.set_addresses(Vec::<IpAddr>::new());
     assert!(TcpStream::connect(addr).await.is_err());
 }
+
+#[tokio::test]
+async fn a_drain_finishes_accepted_requests_and_leaves_new_ones_in_the_backlog() {
+    let (_, addr) = taken(20);
+    let (settings, health) = setup(&["--healthz-bind-address", &addr.to_string()]);
+    let reporter = Reporter::new(&settings, Metrics::new());
+    let _listener = serve(Port::Healthz, &settings, &health, &reporter).unwrap();
+    let mut slow = TcpStream::connect(addr).await.unwrap();
+    // Connections are accepted in order, so this one's answer shows that the first is in progress.
+    get(addr, "/healthz").await;
+    assert!(health.drain().wait(Duration::from_millis(10)).await.is_none());
+
+    let finish = async {
+        slow.write_all(b"GET /healthz HTTP/1.1\r\n\r\n").await.unwrap();
+        let mut response = String::new();
+        slow.read_to_string(&mut response).await.unwrap();
+        response
+    };
+    let (drained, response) = tokio::join!(health.drain().wait(DEADLINE), finish);
+    assert!(drained.is_some() && response.starts_with("HTTP/1.1 200"), "{response}");
+
+    let mut late = tokio::spawn(get(addr, "/healthz"));
+    assert!(timeout(Duration::from_millis(50), &mut late).await.is_err());
+    drop(drained);
+    assert!(late.await.unwrap().starts_with("HTTP/1.1 200"));
+}
