@@ -330,6 +330,8 @@ fn a_closed_connection_from_the_other_side_makes_way() {
     });
 }
 
+/// While one CPU takes a stale entry out of conntrack's table, no other can find it or insert its successor. If that
+/// CPU is interrupted just then, the other's packet has to be dropped.
 #[test]
 fn two_cpus_can_hand_off_one_flow_at_once() {
     in_both_families(|network, program, at| {
@@ -340,20 +342,25 @@ fn two_cpus_can_hand_off_one_flow_at_once() {
         let ids = Vec::from_iter(both.map(|flow| program.record(flow)));
         let arrivals = AtomicUsize::new(0);
         let race = || {
-            for (round, &id) in ids.iter().enumerate() {
+            let verdicts = ids.iter().enumerate().map(|(round, &id)| {
                 // A barrier that sleeps would wake the threads too far apart.
                 arrivals.fetch_add(1, Ordering::SeqCst);
                 while arrivals.load(Ordering::SeqCst) < 2 * (round + 1) {
                     thread::yield_now();
                 }
-                program.run(id);
-            }
+                program.run(id)
+            });
+            Vec::from_iter(verdicts.map(|verdict| u64::from(verdict != TC_ACT_UNSPEC)))
         };
-        thread::scope(|scope| {
-            scope.spawn(race);
-            race();
+        let failures_before = program.failures();
+        let drops = thread::scope(|scope| {
+            let other = scope.spawn(race);
+            Vec::from_iter(race().into_iter().zip(other.join().unwrap()).map(|(a, b)| a + b))
         });
-        assert_eq!(program.failures(), 0);
+        for (flow, drops) in flows.iter().zip(drops.chunks(2)) {
+            assert!(matches!(drops, [0, 0 | 1]), "{}: {drops:?}", flow.client);
+        }
+        assert_eq!(program.failures() - failures_before, drops.iter().sum::<u64>());
         let last = *flows.last().unwrap();
         assert_eq!(last.exchange(network), last.client);
     });
