@@ -101,6 +101,12 @@ fn config_map(c: &Cluster, name: &str, data: Value) {
 /// Three web servers over both nodes, which answer with their name and the client's address. Returns each one's
 /// addresses by name, and their Service's.
 fn deploy(c: &Cluster) -> (BTreeMap<String, Vec<String>>, Vec<String>) {
+    // The scheduler spreads pods only over the Nodes that their kubelets have labelled.
+    eventually_within(LONG, "every kubelet has registered", || {
+        let labelled = must(c, "get nodes --selector=kubernetes.io/hostname --output=name");
+        ensure!(labelled.lines().count() == c.nodes.len(), labelled);
+        Ok(())
+    });
     let server = r#"mkdir -p /www/cgi-bin; cd /www
         printf '#!/usr/bin/busybox sh\nprintf "\\r\\n"; echo "$(hostname) $REMOTE_ADDR"' > cgi-bin/who
         chmod +x cgi-bin/who; exec httpd -f -p 8080"#;
