@@ -334,7 +334,8 @@ fn a_closed_connection_from_the_other_side_makes_way() {
 /// CPU is interrupted just then, the other's packet has to be dropped.
 #[test]
 fn two_cpus_can_hand_off_one_flow_at_once() {
-    in_both_families(|network, program, at| {
+    let (network, program) = (Network::new(), Program::load());
+    for at in families() {
         let flows =
             Vec::from_iter((4000..4200).map(|port| flow(Proto::UDP, at).with_client_port(port)));
         // Each flow is inserted, and then replaced.
@@ -362,8 +363,8 @@ fn two_cpus_can_hand_off_one_flow_at_once() {
         }
         assert_eq!(program.failures() - failures_before, drops.iter().sum::<u64>());
         let last = *flows.last().unwrap();
-        assert_eq!(last.exchange(network), last.client);
-    });
+        assert_eq!(last.exchange(&network), last.client);
+    }
 }
 
 #[test]
