@@ -245,8 +245,9 @@ pub struct Flow {
     pub progress: [Progress; 2],
     /// By [`Sender`].
     pub sent: [Sent; 2],
-    /// The low bits of the jiffy in which a datagram flow's backend was last checked. For TCP, those of the
-    /// sequence number after the last reply that took the tunnel.
+    /// The low bits of the jiffy in which a datagram flow's backend was last checked. For TCP on the backend's
+    /// node, the MTU that the SYN's segment size fits, and later the low bits of the sequence number after the last
+    /// reply that took the tunnel.
     pub checked: u16,
     pub proto: Proto,
     pub kind: FlowKind,

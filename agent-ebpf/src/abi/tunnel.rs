@@ -17,15 +17,21 @@ super::macros::choice! {
 }
 
 super::macros::flags! {
-    /// How a flow uses the tunnel. Only the first of these is on the wire.
+    /// How a flow uses the tunnel. Only [`Self::ON_WIRE`] are in the header.
     TunnelFlags: u8 {
         /// All replies go back through the first node.
         RETURN = 1,
+        /// The first node does without the SYN-ACK, and takes the client's ACK for the end of the handshake.
+        DIRECT_HANDSHAKE = 2,
         /// On the backend's node: the last request came in the tunnel.
-        ARRIVED = 2,
+        ARRIVED = 4,
         /// That request's first node has had no reply yet, and needs one to know that the connection is real.
-        UNCONFIRMED = 4,
+        UNCONFIRMED = 8,
     }
+}
+
+impl TunnelFlags {
+    pub const ON_WIRE: Self = Self(Self::RETURN.0 | Self::DIRECT_HANDSHAKE.0);
 }
 
 /// What follows the outer UDP header.

@@ -1,4 +1,4 @@
-//! What a backend's node accepts from the tunnel. The header is built here from its description in the manual.
+//! What the tunnel's two ends accept. The header is built here from its description in the manual.
 
 use std::net::{IpAddr, SocketAddr};
 
@@ -40,6 +40,54 @@ fn backends_node(is_limited: bool) -> Bench {
         }
     }
     bench
+}
+
+/// A node that forwards its NodePort's flows to [`PEER`], under `direct`. It has no route, so it only keeps records.
+fn first_node(flow_limit: u32) -> Bench {
+    let bench = Bench::new(flow_limit);
+    let maps = &bench.maps;
+    maps.tunnel.put(&0, &TunnelSettings { port: Port::new(PORT), padding: 0 }).unwrap();
+    for family in FAMILIES {
+        let peer = PEER.ip(family).into();
+        maps.tunnel_peers.put(&peer, &TunnelPeer { answers: 1 }).unwrap();
+        maps.backend_nodes.put(&BACKEND.ip(family).into(), &peer).unwrap();
+    }
+    for (key, membership) in maps.members.entries().unwrap() {
+        maps.members.put(&key, &(membership | Membership::REMOTE)).unwrap();
+    }
+    for (key, frontend) in maps.frontends.entries().unwrap() {
+        maps.frontends.put(&key, &Frontend { balancing: Balancing::FORWARD, ..frontend }).unwrap();
+    }
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+    bench
+}
+
+#[test]
+fn handshakes_that_the_first_node_cannot_check_get_a_quarter_of_its_table() {
+    let bench = first_node(1 << 12);
+    for port in 1024..6024 {
+        let family = FAMILIES[usize::from(port % 2)];
+        for control in [SYN, ACK] {
+            let forged =
+                Packet::new(OUTSIDE.port(family, port), NODE_PORT.at(family), tcp(control));
+            bench.counts(FROM_UPLINK, &forged.bytes(), DROP, Event::NoRoute);
+        }
+    }
+    let is_lasting = |flow: &&Flow| flow.disposable().is_none();
+    assert_eq!(bench.flows().iter().filter(is_lasting).count(), 1 << 10);
+}
+
+#[test]
+fn a_syn_on_a_live_connection_asks_for_its_answer() {
+    let bench = first_node(1 << 12);
+    let syn = Packet::new(OUTSIDE.at(Family::V4), NODE_PORT.at(Family::V4), tcp(SYN));
+    let after = [SYN, SYN, ACK, SYN].map(|control| {
+        bench.run(FROM_UPLINK, &syn.with(tcp(control)).bytes());
+        let flow = bench.only_flow();
+        (flow.state(), flow.tunnel.contains(TunnelFlags::DIRECT_HANDSHAKE))
+    });
+    let (opening, open) = (FlowState::SynSent, FlowState::Established);
+    assert_eq!(after, [(opening, true), (opening, true), (open, true), (open, false)]);
 }
 
 fn wrapped(kind: u8, backend: SocketAddr, inner: &[u8]) -> Packet {

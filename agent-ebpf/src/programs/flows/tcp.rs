@@ -1,6 +1,6 @@
 //! Following a connection's handshake, data and close. SCTP's chunks come here as TCP's flags.
 
-use sluice_ebpf::{Flow, FlowFlags, FlowKind, Life, Progress, Proto, Sender, Sent};
+use sluice_ebpf::{Flow, FlowFlags, FlowKind, Life, Progress, Proto, Sender, Sent, TunnelFlags};
 
 use crate::{
     kernel::Shared,
@@ -80,6 +80,11 @@ fn completes_handshake(flow: &Flow, sender: Sender, headers: &Headers) -> bool {
         let may_be_picked_up =
             flow.kind == FlowKind::INBOUND || flow.flags.contains(FlowFlags::FORWARDED);
         return may_be_picked_up && !flow.has_sent(sender, Sent::ANYTHING);
+    }
+    if flow.flags.contains(FlowFlags::FORWARDED)
+        && flow.tunnel.contains(TunnelFlags::DIRECT_HANDSHAKE)
+    {
+        return true;
     }
     // A forged source cannot see the server's sequence number. Layout 1 did not record it, which leaves it zero.
     let expected = flow.progress[Sender::Server as usize].end;

@@ -10,7 +10,7 @@ use super::{Skb, Verdict};
 pub struct Route {
     family: u32,
     port: u16,
-    /// The packet's length, and then the MTU if that is less.
+    /// The packet's length, and then the MTU.
     len: u16,
     ifindex: u32,
     tos: u32,
@@ -48,19 +48,21 @@ impl Route {
         self.find_for(skb, self.len).is_ok()
     }
 
-    /// The same for a packet of `len` bytes. After `TooBig`, [`Self::mtu`] says how many would fit.
+    /// The same for a packet of `len` bytes. Returns whether the neighbour is resolved.
     #[inline(always)]
-    pub fn find_for(&mut self, skb: Skb, len: u16) -> Result<(), Event> {
+    pub fn find_for(&mut self, skb: Skb, len: u16) -> Result<bool, Event> {
         const NEIGHBOUR_UNRESOLVED: i64 = 7;
         const TOO_BIG: i64 = 8;
         self.len = len;
         match self.look_up(skb) {
-            0 | NEIGHBOUR_UNRESOLVED => Ok(()),
+            0 => Ok(true),
+            NEIGHBOUR_UNRESOLVED => Ok(false),
             TOO_BIG => Err(Event::TooBig),
             _ => Err(Event::NoRoute),
         }
     }
 
+    /// Known after `TooBig`, and if the neighbour is resolved.
     #[inline(always)]
     pub fn mtu(&self) -> u16 {
         self.len
@@ -69,9 +71,14 @@ impl Route {
     /// The next hop's MAC address and then the link's, if the neighbour is resolved.
     #[inline(always)]
     pub fn find_macs(&mut self, skb: Skb) -> Option<[u16; 6]> {
-        let is_resolved = self.look_up(skb) == 0;
+        (self.look_up(skb) == 0).then(|| self.macs())
+    }
+
+    /// The same of a route that was found.
+    #[inline(always)]
+    pub fn macs(&self) -> [u16; 6] {
         let [_, _, a, b, c, d, e, f]: [u16; 8] = bytemuck::must_cast(self.results);
-        is_resolved.then_some([d, e, f, a, b, c])
+        [d, e, f, a, b, c]
     }
 
     /// The link of the route that was found.

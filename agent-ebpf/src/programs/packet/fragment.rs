@@ -48,11 +48,18 @@ pub fn remember_first(packet: &Packet, is_rerouted: bool) {
 }
 
 /// Notes that a first fragment goes to, or comes from, `packet.tunnel.peer`.
-#[inline(never)]
+#[inline(always)]
 pub fn remember_tunnelled(packet: &Packet) {
-    if packet.headers.is_fragment && packet.headers.shape != super::Shape::LaterFragment {
-        remember(&key(packet), packet.record.after.src, packet.tunnel.peer, Detour::TUNNEL);
+    if kernel::unlikely(packet.headers.is_fragment)
+        && packet.headers.shape != super::Shape::LaterFragment
+    {
+        remember_peer(packet);
     }
+}
+
+#[inline(never)]
+fn remember_peer(packet: &Packet) {
+    remember(&key(packet), packet.record.after.src, packet.tunnel.peer, Detour::TUNNEL);
 }
 
 /// Notes that a first fragment has come out of the tunnel, for a backend here.

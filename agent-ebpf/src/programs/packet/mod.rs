@@ -11,5 +11,7 @@ mod state;
 pub mod wire;
 
 pub(crate) use scratch::checked_once;
-pub use state::{Framing, Headers, Matched, Packet, PortSearch, Sample, Shape, control};
+pub use state::{
+    Framing, Headers, KnownRoute, Matched, Packet, PortSearch, Sample, Shape, control,
+};
 pub use wire::ETHERNET_LEN;

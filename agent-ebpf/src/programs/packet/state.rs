@@ -134,6 +134,17 @@ pub struct Tunnelled {
     pub has_arrived: bool,
 }
 
+/// What the routing table said of a peer during one jiffy.
+#[repr(C)]
+pub struct KnownRoute {
+    pub peer: Addr,
+    pub jiffy: u64,
+    /// Zero if only the MTU is known.
+    pub ifindex: u32,
+    pub macs: [u16; 6],
+    pub mtu: u16,
+}
+
 /// All that is known of the packet in hand. Its memory is reused, so a field is stale until it is set.
 #[repr(C)]
 pub struct Packet {
@@ -170,6 +181,10 @@ pub struct Packet {
     pub endpoint: Endpoint,
     /// Nonzero while a program uses it, on a kernel that can preempt one.
     pub is_busy: u64,
+    /// The tunnel's outer headers, which end where this does.
+    pub outer: [u32; 18],
+    /// By the low bits of the peer's address. These are kept from packet to packet.
+    pub routes: [KnownRoute; 64],
 }
 
 impl Packet {

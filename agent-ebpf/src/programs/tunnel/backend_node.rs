@@ -114,14 +114,18 @@ checked_once! {
             tunnel.set(TunnelFlags::empty());
         } else if tunnel.get() - TunnelFlags::UNCONFIRMED != wanted || entry.read(|flow| flow.snat != arrival.peer) {
             entry.field(|flow| &flow.snat).set(arrival.peer);
-            tunnel.set(wanted | TunnelFlags::UNCONFIRMED.when(is_tcp));
+            let awaits_reply = is_tcp && !wanted.contains(TunnelFlags::DIRECT_HANDSHAKE);
+            tunnel.set(wanted | TunnelFlags::UNCONFIRMED.when(awaits_reply));
             flags.set(flags.get() | FlowFlags::TUNNEL_END);
         }
         if packet.tunnel.has_arrived {
             fragment::remember_arrived(packet);
-            mss::fit_route(skb, packet);
+            if let Some(mtu) = mss::fit_link_and_route(skb, packet) {
+                entry.field(|flow| &flow.checked).set(mtu);
+            }
+        } else {
+            mss::fit_link(skb, packet, skb.ifindex(), u16::MAX);
         }
-        mss::fit_link(skb, packet, skb.ifindex());
         Ok(())
     }
 }
@@ -148,7 +152,9 @@ checked_once! {
             let is_error = packet.headers.shape == Shape::IcmpError;
             let entry = if is_error { find(&packet.key).map(|(_, entry)| entry) } else { maps::flows.at(&packet.flow.key) };
             let Some(entry) = entry else { return Ok(()) };
-            mss::fit_link(skb, packet, entry.read(|flow| flow.ifindex));
+            if packet.has(SYN) {
+                fit_syn_ack(skb, packet, entry);
+            }
             if entry.read(|flow| flow.tunnel.contains(TunnelFlags::RETURN)) && packet.sample.tag == Sample::tag_of(skb) {
                 // The fast path must not learn the way of a retransmission.
                 packet.sample.end(skb);
@@ -165,12 +171,21 @@ checked_once! {
     }
 }
 
+/// The first node has fitted the SYN to its own route. If it is not to see the answer, that is fitted to the SYN here.
+#[inline(never)]
+fn fit_syn_ack(skb: Skb, packet: &mut Packet, entry: Shared<Flow>) {
+    let is_direct = entry.read(|flow| flow.tunnel.contains(TunnelFlags::DIRECT_HANDSHAKE));
+    let most = if is_direct { entry.read(|flow| flow.checked) } else { u16::MAX };
+    mss::fit_link(skb, packet, entry.read(|flow| flow.ifindex), most);
+}
+
 #[inline(never)]
 fn takes_tunnel(entry: Shared<Flow>, packet: &Packet) -> bool {
     let flags = entry.field(|flow| &flow.tunnel);
     let (tunnel, headers) = (flags.get(), &packet.headers);
     let is_wanted = tunnel.intersects(TunnelFlags::RETURN | TunnelFlags::UNCONFIRMED)
-        || packet.has(SYN | FIN | RST);
+        || packet.has(FIN | RST)
+        || (packet.has(SYN) && !tunnel.contains(TunnelFlags::DIRECT_HANDSHAKE));
     if !tunnel.contains(TunnelFlags::ARRIVED)
         || !is_wanted
         || entry.read(|flow| flow.status.snat().is_set())

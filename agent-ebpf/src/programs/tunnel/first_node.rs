@@ -1,7 +1,7 @@
 //! The node where the client's packets arrive.
 //!
 //! It keeps a record of each flow, so that the backend stays the same whatever the Service does meanwhile. The segments
-//! that open and close a connection come back through it even under `direct`, so the record ends with the connection.
+//! that close a connection come back through it even under `direct`, so the record ends with the connection.
 
 use sluice_ebpf::{
     Balancing, Config, Direction, Endpoint, Event, Flow, FlowFlags, Life, Proto, Sender,
@@ -21,7 +21,7 @@ use super::{
 use crate::{
     backend, fast_path,
     flows::{self, table},
-    kernel::{Map, Route, Skb, Verdict, unlikely},
+    kernel::{Map, Route, Skb, Verdict, single, unlikely},
     lookup::Maps,
     maps, meter, observe,
     packet::{Packet, Shape, checked_once, control::SYN, fragment, parse},
@@ -44,7 +44,11 @@ checked_once! {
         match policy::way(Maps, config, &packet.frontend, (&packet.key.src, &packet.endpoint), &mut packet.tunnel.peer) {
             Way::Tunnel => {
                 let returns = packet.frontend.balancing.contains(Balancing::RETURN);
-                packet.tunnel.flags = TunnelFlags::RETURN.when(returns);
+                packet.tunnel.flags = if returns {
+                    TunnelFlags::RETURN
+                } else {
+                    TunnelFlags::DIRECT_HANDSHAKE.when(packet.has(SYN) && !needs_syn_ack(config, packet))
+                };
                 packet.flow.flags |= FlowFlags::FORWARDED | FlowFlags::LIBERAL.when(!returns);
                 Ok(())
             }
@@ -57,6 +61,17 @@ checked_once! {
             Way::Unanswered => Err(Event::TunnelFallback),
         }
     }
+}
+
+/// Outlier detection, least-connections and the meters watch handshakes. And without the SYN-ACK, forged segments can
+/// pass for a connection, which is never evicted. So they get no more than a quarter of the table.
+#[inline(always)]
+fn needs_syn_ack(config: &Config, packet: &Packet) -> bool {
+    packet.frontend.balancing.intersects(Balancing::WATCHED)
+        || meter::is_on()
+        || single(&maps::flow_counts).is_none_or(|counts| {
+            counts.field(|counts| &counts.flows).load() >= i64::from(config.flow_limit / 4)
+        })
 }
 
 /// Whether a segment that has no flow belongs to a connection that another node was forwarding. It then gets one.
@@ -117,6 +132,11 @@ checked_once! {
     fn forward_packet as forward_request(skb, packet) {
         let entry = maps::flows.at(&packet.flow.key).filter(|entry| entry.read(|flow| is_forwarded(flow, packet.tuple())));
         let entry = entry.ok_or(Event::FlowBusy)?;
+        if packet.has(SYN) && entry.read(|flow| flow.status.life() == Life::LIVE) {
+            // The client may have lost its state and connected again. Only a SYN-ACK starts the record afresh.
+            let flags = entry.field(|flow| &flow.tunnel);
+            flags.set(flags.get() - TunnelFlags::DIRECT_HANDSHAKE);
+        }
         let tunnel = &mut packet.tunnel;
         entry.read(|flow| (tunnel.peer, tunnel.backend, tunnel.flags) = (flow.snat, flow.backend(), flow.tunnel));
         // A datagram flow or a handshake would go on trying a dead tunnel. Its next packet starts afresh.

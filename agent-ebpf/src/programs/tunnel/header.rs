@@ -1,6 +1,6 @@
 //! The outer headers.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 use sluice_ebpf::{Event, Proto, TunnelFlags, TunnelHeader, TunnelKind};
 
 use crate::{
@@ -15,11 +15,24 @@ const HOP_LIMIT: u8 = 64;
 
 /// Fills the room before the inner packet. The inner checksums make an outer UDP checksum needless.
 #[inline(never)]
-pub fn write_headers(skb: Skb, packet: &Packet, kind: TunnelKind) -> Result<(), Event> {
-    let (outer, tunnel) = (&packet.record.after, &packet.tunnel);
+pub fn write_headers(skb: Skb, packet: &mut Packet, kind: TunnelKind) -> Result<(), Event> {
+    const UDP_AT: usize = Ipv6::LEN as usize / 4;
+    const IPV4_AT: usize = UDP_AT - Ipv4::LEN as usize / 4;
+    let (outer, tunnel, words) = (&packet.record.after, &packet.tunnel, &mut packet.outer);
+    let is_v4 = packet.headers.is_v4;
     // A packet that is yet to be cut up can be too long for these fields. Its segments get their own.
     let len_from = |start: u32| u16::try_from(skb.len() - start).unwrap_or(0).to_be();
-    let transport = if packet.headers.is_v4 {
+    let transport = ETHERNET_LEN + if is_v4 { Ipv4::LEN } else { Ipv6::LEN };
+    let udp = Udp { sport: outer.sport, dport: outer.dport, len: len_from(transport), checksum: 0 };
+    put::<_, 2>(words, UDP_AT, udp);
+    let header = TunnelHeader {
+        flags: tunnel.flags & TunnelFlags::ON_WIRE,
+        backend_port: tunnel.backend.port,
+        backend: tunnel.backend.addr,
+        ..TunnelHeader::new(kind)
+    };
+    put::<_, 6>(words, UDP_AT + 2, header);
+    if is_v4 {
         let ip = Ipv4 {
             version_and_words: 0x45,
             len: len_from(ETHERNET_LEN),
@@ -30,27 +43,27 @@ pub fn write_headers(skb: Skb, packet: &Packet, kind: TunnelKind) -> Result<(), 
             dst: outer.dst.v4(),
             ..Zeroable::zeroed()
         };
-        skb.store(ETHERNET_LEN, &ip.with_checksum(), true)?;
-        ETHERNET_LEN + Ipv4::LEN
-    } else {
-        let ip = Ipv6 {
-            version_and_flow: (6_u32 << 28).to_be(),
-            payload_len: len_from(ETHERNET_LEN + Ipv6::LEN),
-            next: Proto::UDP,
-            hop_limit: HOP_LIMIT,
-            src: outer.src,
-            dst: outer.dst,
-        };
-        skb.store(ETHERNET_LEN, &ip, true)?;
-        ETHERNET_LEN + Ipv6::LEN
+        put::<_, 5>(words, IPV4_AT, ip.with_checksum());
+        let [_, _, _, _, _, used @ ..] = &*words;
+        return skb.store(ETHERNET_LEN, used, true);
+    }
+    let ip = Ipv6 {
+        version_and_flow: (6_u32 << 28).to_be(),
+        payload_len: len_from(transport),
+        next: Proto::UDP,
+        hop_limit: HOP_LIMIT,
+        src: outer.src,
+        dst: outer.dst,
     };
-    let udp = Udp { sport: outer.sport, dport: outer.dport, len: len_from(transport), checksum: 0 };
-    let header = TunnelHeader {
-        flags: tunnel.flags & TunnelFlags::RETURN,
-        backend_port: tunnel.backend.port,
-        backend: tunnel.backend.addr,
-        ..TunnelHeader::new(kind)
-    };
-    let [a, b, c]: [u64; 3] = bytemuck::must_cast(header);
-    skb.store(transport, &[bytemuck::must_cast(udp), a, b, c], true)
+    put::<_, 10>(words, 0, ip);
+    skb.store(ETHERNET_LEN, words, true)
+}
+
+/// The headers are gathered because each store is a call into the kernel.
+#[inline(always)]
+fn put<T: Pod, const N: usize>(words: &mut [u32], at: usize, header: T)
+where
+    [u32; N]: Pod,
+{
+    words[at..at + N].copy_from_slice(&bytemuck::must_cast::<T, [u32; N]>(header));
 }

@@ -8,6 +8,7 @@ pub mod first_node;
 mod header;
 mod mss;
 mod receive;
+mod route;
 mod send;
 mod split;
 mod state;

@@ -2,9 +2,9 @@
 
 use sluice_ebpf::{Event, Proto, TunnelHeader};
 
+use super::route;
 use crate::{
-    kernel::{LOOPBACK, Route, Skb, opaque},
-    maps,
+    kernel::{Skb, opaque},
     packet::{
         Packet, checked_once,
         checksum::Sum,
@@ -17,46 +17,51 @@ const END: u8 = 0;
 const NO_OPERATION: u8 = 1;
 const MAXIMUM_SEGMENT_SIZE: u8 = 2;
 const MOST_OPTION_BYTES: u32 = 40;
+/// What a SYN without the option asks for.
+const DEFAULT_SEGMENT_SIZE: u16 = 536;
 
 #[inline(always)]
 fn is_syn(packet: &Packet) -> bool {
     packet.has(SYN) && packet.tuple().proto == Proto::TCP
 }
 
-/// For the link `ifindex`, which any tunnel of this connection would use. Other packets than SYNs are left alone.
+/// For the link `ifindex`, which any tunnel of this connection would use, and an MTU of at most `most`. Other packets
+/// than SYNs are left alone.
 #[inline(always)]
-pub fn fit_link(skb: Skb, packet: &mut Packet, ifindex: u32) {
+pub fn fit_link(skb: Skb, packet: &mut Packet, ifindex: u32, most: u16) {
     if is_syn(packet) {
-        let _ = clamp(skb, packet, skb.mtu_of(ifindex));
+        let _ = clamp(skb, packet, skb.mtu_of(ifindex).min(most.into()));
     }
 }
 
 /// The same for the route to `packet.tunnel.peer`.
 #[inline(always)]
 pub fn fit_route(skb: Skb, packet: &mut Packet) {
-    if is_syn(packet) && find_mtu(skb, packet) == Err(Event::TooBig) {
-        let mtu = packet.mtu.into();
-        let _ = clamp(skb, packet, mtu);
+    if is_syn(packet)
+        && let Some(mtu) = route::mtu(skb, packet)
+    {
+        let _ = clamp(skb, packet, mtu.into());
     }
 }
 
-checked_once! {
-    /// The kernel tells a route's MTU only of a packet that is too big for it.
-    fn find_mtu as find_tunnel_mtu(skb, packet) {
-        let src = maps::settings().and_then(|config| config.node.like(&packet.tunnel.peer));
-        let mut route = Route::from_to(&src.ok_or(Event::NoSourceAddress)?, &packet.tunnel.peer, LOOPBACK);
-        let found = route.find_for(skb, u16::MAX);
-        packet.mtu = route.mtu();
-        found
+/// Both at once. Returns the MTU that the SYN's segment size fits now.
+#[inline(always)]
+pub fn fit_link_and_route(skb: Skb, packet: &mut Packet) -> Option<u16> {
+    if !is_syn(packet) {
+        return None;
     }
+    let route = route::mtu(skb, packet).map_or(u32::MAX, u32::from);
+    clamp(skb, packet, route.min(skb.mtu_of(skb.ifindex()))).ok().map(|()| packet.mtu)
 }
 
 checked_once! {
+    /// Leaves in `packet.mtu` the smallest MTU at which segments of the resulting size fit the tunnel.
     fn clamp as clamp_segment_size(skb, packet, mtu) {
         let headers = &packet.headers;
         let header_len = if headers.is_v4 { Ipv4::LEN } else { Ipv6::LEN } + Tcp::LEN;
-        let room = mtu.checked_sub(TunnelHeader::overhead(headers.is_v4) + header_len);
-        let most = room.ok_or(Event::NoRoute)?.min(0xffff) as u16;
+        let overhead = TunnelHeader::overhead(headers.is_v4) + header_len;
+        let most = mtu.checked_sub(overhead).ok_or(Event::NoRoute)?.min(0xffff) as u16;
+        packet.mtu = DEFAULT_SEGMENT_SIZE + overhead as u16;
         let (mut at, end) = (headers.transport + Tcp::LEN, headers.transport + u32::from(headers.data_offset));
         for _ in 0..MOST_OPTION_BYTES {
             let Some([kind, len, high, low]) = skb.load::<[u8; 4]>(at).filter(|_| at + 4 <= end) else { break };
@@ -67,7 +72,9 @@ checked_once! {
                 at = opaque(u64::from(at) + if kind == NO_OPERATION { 1 } else { len.max(2).into() }) as u32;
                 continue;
             }
-            if u16::from_be_bytes([high, low]) <= most {
+            let size = u16::from_be_bytes([high, low]);
+            packet.mtu = size.min(most).saturating_add(overhead as u16);
+            if size <= most {
                 break;
             }
             skb.store(at + 2, &most.to_be(), false)?;

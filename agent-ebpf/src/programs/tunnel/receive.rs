@@ -65,7 +65,7 @@ checked_once! {
                 Ok(())
             }
             TunnelKind::REQUEST | TunnelKind::REPLY => {
-                (packet.tunnel.peer, packet.tunnel.flags) = (outer.src, header.flags & TunnelFlags::RETURN);
+                (packet.tunnel.peer, packet.tunnel.flags) = (outer.src, header.flags & TunnelFlags::ON_WIRE);
                 packet.tunnel.backend = Endpoint::new(header.backend, header.backend_port, Proto(0));
                 strip(skb, packet)?;
                 if header.kind == TunnelKind::REQUEST { backend_node::accept(skb, packet) } else { first_node::relay_reply(skb, packet) }

@@ -2,10 +2,10 @@
 
 use sluice_ebpf::{Event, Port, Proto, TunnelHeader, TunnelKind, Tuple, policy::balance::hash};
 
-use super::{header::write_headers, mss, split, state};
+use super::{header::write_headers, mss, route, split, state};
 use crate::{
     fast_path,
-    kernel::{LOOPBACK, Room, Route, Skb},
+    kernel::{Room, Skb},
     maps, observe,
     packet::{ETHERNET_LEN, Packet, Sample, Shape, checked_once, reject},
 };
@@ -36,15 +36,14 @@ checked_once! {
         packet.record.after = Tuple { src, dst: peer, sport, dport: port, proto: Proto::UDP, ..packet.record.before };
         let overhead = TunnelHeader::overhead(is_v4);
         let len = fast_path::wire_len(skb, packet) - ETHERNET_LEN + overhead;
-        let mut route = Route::between(&packet.record.after, LOOPBACK);
-        let found = route.find_for(skb, len.min(0xffff) as u16);
-        packet.mtu = route.mtu().saturating_sub(overhead as u16);
-        found?;
+        if let Err(reason) = route::take(skb, packet, len.min(0xffff) as u16) {
+            packet.mtu = packet.mtu.saturating_sub(overhead as u16);
+            return Err(reason);
+        }
         skb.adjust_room(overhead as i32, if is_v4 { Room::Ipv4Udp } else { Room::Ipv6Udp })?;
         write_headers(skb, packet, TunnelKind(kind as u8))?;
         observe::note_packet(skb, packet, Event::TunnelOut);
         fast_path::mark_redirected(skb);
-        packet.tunnel.verdict = route.follow();
         Ok(())
     }
 }

@@ -81,7 +81,7 @@ fn write_inner(skb: Skb, original: &Ipv4, fragment: u16) -> Result<(), Event> {
     skb.store(ETHERNET_LEN + OVERHEAD, &Ipv4 { len, fragment, ..*original }.with_checksum(), true)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn shorten_outer(skb: Skb) -> Result<(), Event> {
     const UDP_LEN_AT: u32 = PAYLOAD_AT + 4;
     let outer = skb.load::<Ipv4>(ETHERNET_LEN).ok_or(Event::RewriteFailed)?;

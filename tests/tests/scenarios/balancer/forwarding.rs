@@ -20,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
             .on_every_kernel(),
         scenario(only_the_backends_node_filters).setup(Setup::with_netfilter_nat),
         scenario(only_tunnel_passes_a_network_that_checks_sources).once(),
+        scenario(the_tunnel_follows_a_new_route).on(&[Network::Routed]),
         scenario(source_ranges_and_affinity_hold).once(),
         scenario(a_closed_port_falls_back_to_snat).once(),
         scenario(a_node_with_kube_proxy_gets_snat)
@@ -110,8 +111,13 @@ fn only_tunnel_passes_a_network_that_checks_sources(c: &Cluster) {
     let mut held = hold(&[(&c.outside, direct.balancer_ip())]);
     (0..100).for_each(|_| all_answer(&mut held));
     c.probe(&c.outside, direct.balancer_ip().udp()).at_once().answers();
-    assert_eq!(from_first.packets(), 2, "only the two SYN-ACKs pass the first node");
+    assert_eq!(from_first.packets(), 0);
     assert!(from_second.packets() >= 200);
+    let direct = c.apply(direct.annotate("outlier-detection", "true"));
+    c.settle();
+    held.extend(hold(&[(&c.outside, direct.balancer_ip())]));
+    all_answer(&mut held);
+    assert_eq!(from_first.packets(), 2, "the first node needs to see the two SYN-ACKs");
 
     let rules = spoofed_by(node2).map(|spoofed| spoofed + " drop\n").concat();
     c.gateway.nft(format!(
@@ -119,6 +125,26 @@ fn only_tunnel_passes_a_network_that_checks_sources(c: &Cluster) {
     ));
     c.probe(&c.outside, tunnel.balancer_ip()).at_once().seen_as(&c.outside).reaches(&[&far]);
     c.probe(&c.outside, direct.balancer_ip().udp()).is_dropped();
+}
+
+fn the_tunnel_follows_a_new_route(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let web = c.apply(forwarded("direct", &[&far]));
+    wait_for_tunnel(c, node1);
+    let mut held = hold(&[(&c.outside, web.balancer_ip())]);
+    // A probe is shorter.
+    let detours = ["ip length > 80", "ip6 length > 60"]
+        .map(|size| Counter::new(&c.gateway, "prerouting", &[format!("udp dport 8476 {size}")]));
+    (0..100).for_each(|_| all_answer(&mut held));
+    assert_eq!(detours.each_ref().map(Counter::packets), [0, 0]);
+
+    node1.route(node2.addresses.alone(), c.gateway.addresses);
+    eventually("both families' requests go by way of the gateway", || {
+        all_answer(&mut held);
+        ensure!(detours.iter().all(|detour| detour.packets() > 0));
+        Ok(())
+    });
 }
 
 fn source_ranges_and_affinity_hold(c: &Cluster) {
