@@ -1,7 +1,7 @@
 //! The life of a flow: its states, their timeouts, and its end.
 
 use sluice::model::Family::V4;
-use sluice_ebpf::{Event, FlowState::*, Life, Ticks, Timeouts};
+use sluice_ebpf::{Balancing, Event, FlowState::*, Frontend, Life, Ticks, Timeouts};
 use sluice_tests::eventually;
 
 use crate::{
@@ -160,4 +160,21 @@ fn a_failed_delete_does_not_block_its_tuple() {
     orphan.flow.0 ^= 2;
     bench.maps.flow_aliases.put(&alias, &orphan).unwrap();
     works();
+}
+
+#[test]
+fn a_new_handshake_from_an_unanswered_ones_port_is_balanced_again_where_backends_are_watched() {
+    let bench = Bench::new(1 << 12);
+    for (family, balancing) in FAMILIES.into_iter().zip([Balancing::empty(), Balancing::WATCHED]) {
+        for (key, frontend) in bench.maps.frontends.entries().unwrap() {
+            bench.maps.frontends.put(&key, &Frontend { balancing, ..frontend }).unwrap();
+        }
+        let [first, repeated, another] = [1000, 1000, 2000].map(|seq| {
+            let syn = Packet::new(OUTSIDE.at(family), NODE_PORT.at(family), segment(SYN, seq, 0));
+            bench.turns(FROM_UPLINK, &syn, &syn.to(BACKEND.at(family)));
+            let mut flows = bench.flows().into_iter();
+            flows.find(|flow| flow.client.ip() == OUTSIDE.ip(family)).unwrap().status.position()
+        });
+        assert_eq!((repeated, another == first), (first, balancing == Balancing::empty()));
+    }
 }

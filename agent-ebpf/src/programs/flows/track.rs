@@ -195,8 +195,13 @@ fn is_outdated(packet: &Packet, flow: &Flow, is_new_tick: bool) -> bool {
     };
     if flow.proto.is_connected() {
         // A late copy of the SYN that opened a connection must not end it.
-        let is_new = flow.status.life() == Life::HALF_OPEN || packet.headers.seq != flow.isn;
-        return flow.is_closed() || (is_new && backend_is_gone());
+        let (is_half_open, is_another) =
+            (flow.status.life() == Life::HALF_OPEN, packet.headers.seq != flow.isn);
+        // The backend that left the last handshake from this port unanswered may be ejected by now.
+        let is_given_up = is_half_open && is_another && flow.status.is_counted();
+        return flow.is_closed()
+            || is_given_up
+            || ((is_half_open || is_another) && backend_is_gone());
     }
     if backend_is_gone() {
         return true;

@@ -2,7 +2,7 @@
 //! which node the last one came through.
 
 use sluice_ebpf::{
-    Balancing, Direction, Endpoint, Event, Flow, FlowFlags, FlowKind, Proto, TunnelFlags,
+    Balancing, Direction, Endpoint, Event, Flow, FlowFlags, FlowKind, Life, Proto, TunnelFlags,
     TunnelKind, policy::tunnel as policy,
 };
 
@@ -198,7 +198,11 @@ fn takes_tunnel(entry: Shared<Flow>, packet: &Packet) -> bool {
     if tunnel.contains(TunnelFlags::UNCONFIRMED) {
         flags.set(tunnel - TunnelFlags::UNCONFIRMED);
     }
-    if headers.sequence_end() == headers.seq || packet.has(SYN) {
+    // Until the handshake ends, `checked` holds an MTU.
+    if headers.sequence_end() == headers.seq
+        || packet.has(SYN)
+        || entry.read(|flow| flow.status.life() == Life::HALF_OPEN)
+    {
         return true;
     }
     // The first node may be gone, and only a request can name another. So every second retransmission goes straight to
