@@ -30,6 +30,8 @@ super::macros::flags! {
         KEEP_HANDED_OFF_V6 = 1 << 11,
         /// Pods' flows are handed off too, on whatever link: `--nat-engine=conntrack`.
         HAND_OFF_PODS = 1 << 12,
+        /// Beside `ACTIVE`, just before `cleanup` switches the programs off: new flows to Services are left to netfilter.
+        DRAINING = 1 << 13,
     }
 }
 

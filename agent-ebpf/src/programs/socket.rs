@@ -179,8 +179,10 @@ impl<const V6: bool> Caller for SocketCall<V6> {
 /// Fills in where `peer`'s frontend leads. False leaves the call alone.
 #[inline(always)]
 fn resolve<const V6: bool>(call: SocketCall<V6>, peer: &mut Peer) -> bool {
-    let Some(config) = maps::settings().filter(|config| config.options.contains(Options::ACTIVE))
-    else {
+    let takes_new_flows = |config: &&Config| {
+        config.options & (Options::ACTIVE | Options::DRAINING) == Options::ACTIVE
+    };
+    let Some(config) = maps::settings().filter(takes_new_flows) else {
         return false;
     };
     let (mut frontend, mut client) = (Frontend::default(), Addr::UNSPECIFIED);

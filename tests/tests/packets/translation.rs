@@ -213,3 +213,18 @@ fn a_reply_that_netfilter_has_given_its_frontend_back_passes() {
         bench.passes(TO_UPLINK, &request.reply());
     }
 }
+
+#[test]
+fn a_draining_node_translates_only_the_flows_that_it_has() {
+    let bench = bench();
+    let requests = openers(POD, SERVICE);
+    for request in &requests {
+        bench.turns(FROM_POD, request, &request.to(backend_for(request)));
+    }
+    bench.configure(|config| config.options |= sluice_ebpf::Options::DRAINING);
+    for request in requests {
+        bench.turns(TO_POD, &request.to(backend_for(&request)).reply(), &request.reply());
+        bench.passes(FROM_POD, &request.from((request.src.ip(), request.src.port() + 100).into()));
+    }
+    assert_eq!(bench.flow_counts().flows, 10);
+}

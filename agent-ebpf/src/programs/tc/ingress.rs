@@ -2,7 +2,7 @@
 
 use sluice_ebpf::{
     AddressRoles, Balancing, Config, DestinationClass, Event, Flow, FlowFlags, FlowKind, Hook,
-    Proto, Tuple,
+    Options, Proto, Tuple,
     policy::{
         Lookup,
         ingress::{self as policy, Decision, Request},
@@ -50,6 +50,9 @@ pub fn decide(
     let request = Request { client: &tuple.src, dialled: &packet.endpoint, external };
     let host_socket = || skb.host_socket(tuple);
     let kind = match policy::decide(Maps, config, request, &mut packet.frontend, host_socket) {
+        Decision::Service(_) if unlikely(config.options.contains(Options::DRAINING)) => {
+            return Action::Pass;
+        }
         Decision::Service(flags) => {
             packet.flow.flags |= flags;
             return send_to_backend(skb, packet, external, has_tunnel);

@@ -1,6 +1,6 @@
 //! Writing the open TCP connections into conntrack, so that they outlive the programs.
 
-use std::io;
+use std::{io, thread, time::Duration};
 
 use anyhow::Result;
 use sluice_ebpf::{Config, Flow, Life, Options, Proto, Sender, Sent, Tick, Timeouts};
@@ -12,6 +12,9 @@ use crate::{
         netfilter,
     },
 };
+
+/// Time for the answers to datagrams that the programs have translated. Conntrack is told of none of those flows.
+const DRAIN: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct Outcome {
@@ -27,8 +30,13 @@ pub fn run(maps: &Maps) -> Result<Outcome> {
     let has_nat =
         |rules: netfilter::Rules| rules.ip.iter().any(|rule| rule.base.is_some_and(|it| it.is_nat));
     let can_translate = Entries::exist() && netfilter::read().map_or(true, has_nat);
-    let (config, now) = (maps.config.single()?, flows::now()?);
-    let off = config.options - Options::ACTIVE - Options::PAUSED;
+    let config = maps.config.single()?;
+    if can_translate && config.options.contains(Options::ACTIVE) {
+        maps.config.put(&0, &Config { options: config.options | Options::DRAINING, ..config })?;
+        thread::sleep(DRAIN);
+    }
+    let (off, now) =
+        (config.options - Options::ACTIVE - Options::PAUSED - Options::DRAINING, flows::now()?);
     maps.config.put(&0, &Config { options: off | Options::PAUSED, ..config })?;
     let scanned = maps.flows.scan(|_, flow| {
         let flow = &flow;
