@@ -120,7 +120,9 @@ impl Kubeadm {
         let corefile = map["data"]["Corefile"].as_str().unwrap_or_default();
         let (before, cache) = corefile.split_once("cache 30 {").expect("the Corefile has a cache");
         let after = cache.split_once('}').expect("the cache's block ends").1;
-        let patch = json!({"data": {"Corefile": format!("{before}{after}")}});
+        // On two shared cores, the nodes can take longer to learn that a pod is leaving.
+        let corefile = format!("{before}{after}").replace("lameduck 5s", "lameduck 10s");
+        let patch = json!({"data": {"Corefile": corefile}});
         self.sh(format!("kubectl -n kube-system patch configmap coredns --patch '{patch}'"));
     }
 
@@ -128,6 +130,8 @@ impl Kubeadm {
     fn add_pod_network(&self, c: &Cluster) {
         for node in &c.nodes {
             let name = Self::name(node);
+            // `kubeadm join` can return before the kubelet has registered.
+            self.wait(&format!("--for=create node/{name}"));
             self.wait(&format!("--for=jsonpath={{.spec.podCIDR}} node/{name}"));
             let cidrs = self.kubectl(&format!("get node {name} -o jsonpath={{.spec.podCIDRs[*]}}"));
             let cidrs = Vec::from_iter(cidrs.split(' '));

@@ -268,8 +268,10 @@ fn the_commands_see_pods_from_the_agents_pod(c: &Cluster, pod: &str) {
     let talk = format!("for _ in $(seq 600); do echo hello; sleep 0.1; done | nc {server} 80");
     eventually_within(LONG / 3, "top shows the host-network pod's connection", || {
         let _talker = c.control_plane().host.spawn(shell_in(c, "on-host", &talk));
-        let rows = ask(&format!("on {} top --once held", node_of(c, "on-host")));
-        ensure!(rows[0]["open"] != 0 && rows[0]["replyBytesPerSecond"] != 0.0, "{rows:?}");
+        let top = format!("on {} top --once held --json", node_of(c, "on-host"));
+        let rows = json_lines(&run(c, plugin(c, &top))?);
+        let is_busy = |row: &Value| row["open"] != 0 && row["replyBytesPerSecond"] != 0.0;
+        ensure!(rows.first().is_some_and(is_busy), "{rows:?}");
         Ok(())
     });
 

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 
 use anyhow::ensure;
 use sluice_tests::{
-    Cluster, Connection, ECHO_PORT, Family, Host, Network, Node, Options, Port, Process, Protocol,
-    Service, Target, Value, eventually, json,
+    Cluster, Connection, ECHO_PORT, Family, Host, Network, Node, Options, PATIENCE, Port, Process,
+    Protocol, Service, Target, Value, eventually, eventually_within, json,
 };
 
 use crate::inspection::{ask, complaint, json_lines, start_trace};
@@ -278,7 +278,8 @@ fn the_metrics_have_the_same_series_up_to_a_limit(c: &Cluster) {
         [(2, "test/c:tcp-80", 1.0), (3, "test/d:tcp-80", 1.0), (0, "other", 1.0), (1, "other", 2.0)]
     {
         held.push(exchange(&client, &services[service].cluster_ip(), Family::V4, Protocol::Tcp, 1));
-        eventually(format_args!("{label} has its series"), || {
+        // After a slow count of open connections, the agent rests for up to 20 s.
+        eventually_within(PATIENCE * 2, format_args!("{label} has its series"), || {
             let earlier = if label == "other" { handshakes_before } else { 0.0 };
             ensure!(value("open_connections", label)? == open);
             ensure!(value("handshakes_total", label)? == earlier + open);

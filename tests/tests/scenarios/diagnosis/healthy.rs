@@ -4,6 +4,7 @@ use anyhow::ensure;
 use sluice_tests::{Cidrs, Network, Network::*, Service, eventually, json};
 
 use super::{Flow, World, verdicts};
+use crate::inspection::ask;
 use crate::runner::{Scenario, scenario};
 
 /// A name, a network, a script for the first node, and a change that returns further flows to check.
@@ -108,6 +109,11 @@ fn blocks_outside_pod_cidrs(w: &World) -> Vec<Flow> {
         let block = block(owner.number);
         owner.ip(format!("route add blackhole {}\nroute add blackhole {}", block.v4, block.v6));
         peer.route(block, owner.addresses);
+        // A real pod's address reaches the API server well after its block's route is there.
+        eventually("the agent has seen the block", || {
+            ensure!(ask(owner, "bpf map dump notes")[0]["value"]["routes_by_pod_cidr"] == false);
+            Ok(())
+        });
         w.c.pod_without_routes(&format!("in-block-{}", owner.number), owner, block.host(2))
     });
     vec![World::flow(&pods[0], pods[1].echo(), true), World::flow(&pods[1], pods[0].echo(), true)]

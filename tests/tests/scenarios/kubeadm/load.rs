@@ -194,7 +194,7 @@ fn deploy(k: &Kubeadm) {
             "template": {"metadata": {"labels": labels}, "spec": {
                 "containers": [server],
                 // As long as CoreDNS goes on serving, for the nodes to learn that it is leaving.
-                "terminationGracePeriodSeconds": 5,
+                "terminationGracePeriodSeconds": 10,
                 "topologySpreadConstraints": [spread],
             }},
         }}),

@@ -71,7 +71,7 @@ fn move_to_sluice(k: &Kubeadm, node: &Node, load: &Load) {
     let name = Kubeadm::name(node);
     k.sh(manual::migration("Move one node").replace("node-1", &name));
     wait_until(node, "is served by sluice", || {
-        metrics(node).contains("\nsluice_") && is_healthy(node)
+        metrics(node).contains("\nsluice_") && answers(node, "/healthz") && answers(node, "/readyz")
     });
     load.is_unharmed_by(&format!("moving {name}"));
     node.check(k.script(manual::migration("Remove kube-proxy's rules")), "");
@@ -85,7 +85,7 @@ fn is_served_by_kube_proxy(node: &Node) {
         let metrics = metrics(node);
         !metrics.is_empty()
             && !metrics.contains("\nsluice_")
-            && is_healthy(node)
+            && answers(node, "/healthz")
             && has_kube_proxys_rules(node)
     });
 }
@@ -103,8 +103,8 @@ fn metrics(node: &Node) -> String {
     node.get((Ipv4Addr::LOCALHOST, 10249), "/metrics").map(|it| it.body).unwrap_or_default()
 }
 
-fn is_healthy(node: &Node) -> bool {
-    node.get((Ipv4Addr::LOCALHOST, 10256), "/healthz").is_ok_and(|it| it.status == 200)
+fn answers(node: &Node, path: &str) -> bool {
+    node.get((Ipv4Addr::LOCALHOST, 10256), path).is_ok_and(|it| it.status == 200)
 }
 
 fn has_kube_proxys_rules(node: &Node) -> bool {

@@ -224,7 +224,7 @@ impl Cases<'_> {
         }
 
         // The client's pause after its one request outlasts the timeout.
-        let ask = format!("tcp {}:80 1 2100 1000", self.cluster_ips("sticky").v4);
+        let ask = format!("tcp {}:80 1 2100 5000", self.cluster_ips("sticky").v4);
         let mut seen = BTreeSet::new();
         eventually_within(PATIENCE, "an idle client gets another backend", || {
             let answer = POD.run(self.k, &ask)?;
