@@ -1,7 +1,9 @@
 //! What the kubeadm cluster's pods run: an echo backend, and clients that print one line for each request, up to the first that fails.
 
+use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::{Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 use std::{env, fs, thread};
 
@@ -10,6 +12,22 @@ use sluice_tests::{Answer, Connection, Dial, Options, Protocol};
 
 const USAGE: &str = "usage: workload serve PORT... | resolve NAME \
     | tcp|udp|held HOST:PORT COUNT PAUSE_MS TIMEOUT_MS";
+
+/// A UDP socket that gets an earlier one's port continues that one's flow, under any proxy, until the flow's backend has
+/// gone. So that every flow is new, the last sockets stay open for longer than the UDP timeout.
+#[derive(Default)]
+struct UsedPorts(VecDeque<OwnedFd>);
+
+impl UsedPorts {
+    /// A minute's worth, at ten requests a second.
+    const MOST: usize = 600;
+
+    fn keep(&mut self, socket: &impl AsFd) -> io::Result<()> {
+        self.0.truncate(Self::MOST - 1);
+        self.0.push_front(socket.as_fd().try_clone_to_owned()?);
+        Ok(())
+    }
+}
 
 fn main() -> Result<()> {
     let arguments = Vec::from_iter(env::args().skip(1));
@@ -27,9 +45,9 @@ fn main() -> Result<()> {
         [kind @ ("tcp" | "udp" | "held"), target, count, pause, timeout] => {
             let protocol = if kind == "udp" { Protocol::Udp } else { Protocol::Tcp };
             let timeout = Duration::from_millis(timeout.parse()?);
-            let mut flow = None;
+            let (mut flow, mut used) = (None, UsedPorts::default());
             for _ in 0..count.parse()? {
-                match ask(&mut flow, protocol, target, timeout) {
+                match ask(&mut flow, &mut used, protocol, target, timeout) {
                     Ok(answer) => println!("{} {} {}", answer.backend, answer.source, answer.port),
                     Err(error) => {
                         println!("failed {:?}: {error}", error.kind());
@@ -48,6 +66,7 @@ fn main() -> Result<()> {
 /// Without a flow, this looks the name up and opens one.
 fn ask(
     flow: &mut Option<Connection>,
+    used: &mut UsedPorts,
     protocol: Protocol,
     target: &str,
     timeout: Duration,
@@ -55,9 +74,41 @@ fn ask(
     if let Some(flow) = flow {
         return flow.ask();
     }
-    let address = target.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?;
+    let address = match target.split_once(".:") {
+        Some((name, port)) => {
+            (look_up(name, used, timeout)?, port.parse().map_err(io::Error::other)?).into()
+        }
+        None => target.to_socket_addrs()?.next().ok_or(io::ErrorKind::NotFound)?,
+    };
     let options = Options { timeout, ..Options::default() };
-    flow.insert(Connection::open(Dial { protocol, address }, options)?).ask()
+    let flow = flow.insert(Connection::open(Dial { protocol, address }, options)?);
+    if protocol == Protocol::Udp {
+        used.keep(flow.socket())?;
+    }
+    flow.ask()
+}
+
+/// The IPv4 address of a full name. The C library would close its socket, and so free the port.
+fn look_up(name: &str, used: &mut UsedPorts, timeout: Duration) -> io::Result<Ipv4Addr> {
+    const ONE_QUESTION: [u8; 12] = [0, 1, 1, 0, 0, 1, 0, 0, 0, 0, 0, 0];
+    const ROOT_A_IN: [u8; 5] = [0, 0, 1, 0, 1];
+    let labels =
+        name.split('.').flat_map(|label| [label.len() as u8].into_iter().chain(label.bytes()));
+    let query = Vec::from_iter(ONE_QUESTION.into_iter().chain(labels).chain(ROOT_A_IN));
+    let settings = fs::read_to_string("/etc/resolv.conf")?;
+    let server = settings.lines().find_map(|line| line.strip_prefix("nameserver "));
+    let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?;
+    used.keep(&socket)?;
+    socket.set_read_timeout(Some(timeout))?;
+    socket.connect((server.ok_or(io::ErrorKind::NotFound)?, 53))?;
+    socket.send(&query)?;
+    let mut reply = [0; 512];
+    let length = socket.recv(&mut reply)?;
+    match reply[..length] {
+        // One answer, and no record after it.
+        [_, _, _, _, 0, 1, 0, 1, 0, 0, 0, 0, .., a, b, c, d] => Ok(Ipv4Addr::new(a, b, c, d)),
+        _ => Err(io::Error::other(format!("{name} has no single address"))),
+    }
 }
 
 fn serve(port: u16) -> io::Result<()> {

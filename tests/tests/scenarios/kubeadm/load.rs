@@ -53,7 +53,6 @@ impl<'a> Load<'a> {
 
     /// A pod on the first node, and one in the second node's own network.
     fn add_pods(&mut self, stem: &str, containers: &[Value]) {
-        let once = json!([{"name": "attempts", "value": "1"}, {"name": "timeout", "value": "5"}]);
         let pods = [("node-1", false), ("node-2", true)].map(|(node, host_network)| {
             let name = format!("{stem}-{}", if host_network { "host" } else { "pod" });
             self.pods.push(name.clone());
@@ -61,7 +60,6 @@ impl<'a> Load<'a> {
                 "containers": containers,
                 "hostNetwork": host_network,
                 "dnsPolicy": "ClusterFirstWithHostNet",
-                "dnsConfig": {"options": once},
             });
             pod(&name, node, spec)
         });
