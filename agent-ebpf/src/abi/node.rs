@@ -68,6 +68,11 @@ pub struct Config {
 
 impl Config {
     #[inline(always)]
+    pub fn takes_new_flows(&self) -> bool {
+        self.options & (Options::ACTIVE | Options::DRAINING) == Options::ACTIVE
+    }
+
+    #[inline(always)]
     pub fn is_in_pod_range(&self, addr: &Addr) -> bool {
         self.pods_v4.contains(addr) || self.pods_v6.contains(addr)
     }

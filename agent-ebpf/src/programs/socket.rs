@@ -4,8 +4,8 @@
 
 use bytemuck::Zeroable;
 use sluice_ebpf::{
-    Addr, Balancing, Config, DatagramPeers, Endpoint, Event, Frontend, Hook, Membership, Options,
-    Peer, Port, Proto, TraceRecord,
+    Addr, Balancing, Config, DatagramPeers, Endpoint, Event, Frontend, Hook, Membership, Peer,
+    Port, Proto, TraceRecord,
     policy::{
         Lookup,
         socket::{self as policy, Caller, Decision},
@@ -179,10 +179,7 @@ impl<const V6: bool> Caller for SocketCall<V6> {
 /// Fills in where `peer`'s frontend leads. False leaves the call alone.
 #[inline(always)]
 fn resolve<const V6: bool>(call: SocketCall<V6>, peer: &mut Peer) -> bool {
-    let takes_new_flows = |config: &&Config| {
-        config.options & (Options::ACTIVE | Options::DRAINING) == Options::ACTIVE
-    };
-    let Some(config) = maps::settings().filter(takes_new_flows) else {
+    let Some(config) = maps::settings().filter(|config| config.takes_new_flows()) else {
         return false;
     };
     let (mut frontend, mut client) = (Frontend::default(), Addr::UNSPECIFIED);

@@ -306,3 +306,37 @@ fn a_damaged_packet_goes_to_the_backend_or_nowhere() {
     };
     assert!(bench.flows().iter().all(is_sound));
 }
+
+#[test]
+fn a_syn_that_names_another_backend_replaces_an_unanswered_flow() {
+    let bench = backends_node(false);
+    let (syn, old) = (first(Family::V4, tcp(SYN)), BACKEND.at(Family::V4));
+    let new = BACKEND.port(Family::V4, 8081);
+    for (key, membership) in bench.maps.members.entries().unwrap() {
+        if key.backend.socket_addr() == old {
+            let backend = Endpoint::new(key.backend.addr, Port::new(new.port()), key.backend.proto);
+            bench.maps.members.put(&MemberKey { backend, ..key }, &membership).unwrap();
+        }
+    }
+    for backend in [old, old, new] {
+        bench.turns(FROM_UPLINK, &request(backend, &syn), &syn.to(backend));
+    }
+    bench.edit(|flow| flow.status = flow.status.with_life(Life::LIVE));
+    bench.turns(FROM_UPLINK, &request(old, &syn), &syn.to(new));
+}
+
+#[test]
+fn a_draining_node_takes_no_connection_over() {
+    let bench = first_node(1 << 12);
+    for (key, frontend) in bench.maps.frontends.entries().unwrap() {
+        let balancing = frontend.balancing | Balancing::MAGLEV;
+        let frontend = Frontend { balancing, external: frontend.internal, ..frontend };
+        bench.maps.frontends.put(&key, &frontend).unwrap();
+    }
+    let ack = Packet::new(OUTSIDE.at(Family::V4), SERVICE.at(Family::V4), tcp(ACK));
+    bench.configure(|config| config.options |= Options::DRAINING);
+    bench.passes(FROM_UPLINK, &ack);
+    bench.configure(|_| {});
+    bench.run(FROM_UPLINK, &ack.bytes());
+    assert!(bench.only_flow().flags.contains(FlowFlags::FORWARDED));
+}

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use sluice_tests::{
-    Agent, Cluster, Connection, Dial, Host, Must, Network, Node, Options, PATIENCE, Port, Process,
-    Protocol, Proxy, Service, Setup, Target, eventually, eventually_within, tools,
+    Agent, Cluster, Connection, Dial, Family, Host, Must, Network, Node, Options, PATIENCE, Port,
+    Process, Protocol, Proxy, Service, Setup, Target, eventually, eventually_within, tools,
 };
 
 use crate::common::switch_off;
@@ -26,6 +26,10 @@ pub fn all() -> Vec<Scenario> {
             .setup(on_kube_proxy)
             .needs(Need::ApiServer)
             .differs("it runs both proxies itself"),
+        scenario(cleanup_keeps_both_connections_that_wanted_one_port)
+            .setup(Setup::with_netfilter_nat)
+            .on(&[Network::Routed])
+            .differs("is about sluice's own life"),
         scenario(a_takeover_that_was_cut_short_is_finished)
             .on(&[Network::Routed])
             .differs("is about sluice's own life"),
@@ -260,4 +264,27 @@ fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {
     for (client, target) in all_paths {
         c.probe(client, target.tcp()).at_once().answers();
     }
+}
+
+/// Netfilter does not know the ports of sluice's SNATs, and can pick one of them.
+fn cleanup_keeps_both_connections_that_wanted_one_port(c: &Cluster) {
+    let [node] = c.nodes();
+    let (ours, theirs) = (c.pod("ours", node), c.pod("theirs", node));
+    let dial = c.outside.echo().dial(Family::V4, Protocol::Tcp);
+    c.probe(&ours, dial).seen_as(node).answers();
+    node.nft("table ip rival { chain out { type nat hook postrouting priority 90; }; }");
+    let mut held = Vec::new();
+    for source_port in 20_000..20_010 {
+        let mut first = ours.connect(dial);
+        let (from, taken) = (theirs.addresses.v4, first.answer().source);
+        node.nft(format!(
+            "add rule ip rival out ip saddr {from} tcp sport {source_port} snat to {taken}"
+        ));
+        let second = theirs.connect_with(dial, Options { source_port, ..Options::default() });
+        held.extend([first, second.must(dial)]);
+    }
+    all_answer(&mut held);
+    node.agent.stop();
+    node.agent.cli(&["cleanup"]);
+    all_answer(&mut held);
 }

@@ -2,7 +2,7 @@
 
 use sluice_ebpf::{
     AddressRoles, Balancing, Config, DestinationClass, Event, Flow, FlowFlags, FlowKind, Hook,
-    Options, Proto, Tuple,
+    Proto, Tuple,
     policy::{
         Lookup,
         ingress::{self as policy, Decision, Request},
@@ -50,7 +50,7 @@ pub fn decide(
     let request = Request { client: &tuple.src, dialled: &packet.endpoint, external };
     let host_socket = || skb.host_socket(tuple);
     let kind = match policy::decide(Maps, config, request, &mut packet.frontend, host_socket) {
-        Decision::Service(_) if unlikely(config.options.contains(Options::DRAINING)) => {
+        Decision::Service(_) if unlikely(!config.takes_new_flows()) => {
             return Action::Pass;
         }
         Decision::Service(flags) => {

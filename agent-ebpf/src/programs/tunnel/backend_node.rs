@@ -35,6 +35,14 @@ fn ends_here(flow: &Flow) -> bool {
         || !(flow.flags.contains(FlowFlags::FORWARDED) || flow.status.snat().is_set())
 }
 
+#[inline(always)]
+fn has_other_backend(flow: &Flow, named: &Endpoint) -> bool {
+    flow.proto == Proto::TCP
+        && flow.status.life() == Life::HALF_OPEN
+        && ends_here(flow)
+        && (flow.backend != named.addr || flow.backend_port != named.port)
+}
+
 checked_once! {
     /// Lets a packet go on if it belongs to an external client's flow to a backend here, or may open one.
     pub fn accept as accept_tunnel_request(skb, packet) {
@@ -65,7 +73,9 @@ checked_once! {
         }
         // This node may have been the first node of an earlier flow from the same port.
         let is_leftover = || packet.opens() && entry.read(|flow| flow.proto == Proto::UDP || flow.is_closed());
-        let may_go_on = entry.read(ends_here) || (is_leftover() && table::remove(key, table::status(entry).load()));
+        // The first node has given up an unanswered handshake from this port, and chosen again.
+        let is_replaced = packet.opens() && entry.read(|flow| has_other_backend(flow, &packet.tunnel.backend));
+        let may_go_on = (entry.read(ends_here) && !is_replaced) || ((is_replaced || is_leftover()) && table::remove(key, table::status(entry).load()));
         may_go_on.then_some(()).ok_or(Event::TunnelRefused)
     }
 }

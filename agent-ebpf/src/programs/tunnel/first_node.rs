@@ -82,7 +82,8 @@ pub fn takes_over(skb: Skb, packet: &mut Packet, config: &Config) -> bool {
         && tuple.proto == Proto::TCP
         && packet.headers.shape == Shape::Continuing
         && !packet.has(SYN)
-        && !config.is_in_pod_range(&tuple.dst);
+        && !config.is_in_pod_range(&tuple.dst)
+        && config.takes_new_flows();
     if !unlikely(is_candidate) {
         return false;
     }

@@ -3,7 +3,7 @@
 use std::{io, thread, time::Duration};
 
 use anyhow::Result;
-use sluice_ebpf::{Config, Flow, Life, Options, Proto, Sender, Sent, Tick, Timeouts};
+use sluice_ebpf::{Config, Flow, Life, Options, Proto, Sender, Sent, Snat, Tick, Timeouts};
 
 use crate::{
     dataplane::{Maps, flows},
@@ -38,9 +38,8 @@ pub fn run(maps: &Maps) -> Result<Outcome> {
     let (off, now) =
         (config.options - Options::ACTIVE - Options::PAUSED - Options::DRAINING, flows::now()?);
     maps.config.put(&0, &Config { options: off | Options::PAUSED, ..config })?;
-    let scanned = maps.flows.scan(|_, flow| {
-        let flow = &flow;
-        let Some(seconds) = seconds_left(flow, now, &config.timeouts) else { return true };
+    let mut hand_back = |flow: &Flow| {
+        let Some(seconds) = seconds_left(flow, now, &config.timeouts) else { return };
         let written = match can_translate {
             _ if flow.peer().is_some() => Err(io::Error::other("conntrack cannot use the tunnel")),
             true => write(&mut entries, flow, seconds),
@@ -56,7 +55,16 @@ pub fn run(maps: &Maps) -> Result<Outcome> {
                 outcome.cause.get_or_insert_with(|| error.to_string());
             }
         }
-        true
+    };
+    // Netfilter may have given a connection the source port of one of the programs' SNATs. Its entry has to get its real
+    // port before that SNAT's is written.
+    let scanned = [true, false].into_iter().try_for_each(|from_host| {
+        maps.flows.scan(|_, flow| {
+            if (flow.status.snat() == Snat::HOST) == from_host {
+                hand_back(&flow);
+            }
+            true
+        })
     });
     maps.config.put(&0, &Config { options: off, ..config })?;
     scanned?;

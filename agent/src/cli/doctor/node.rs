@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use sluice_ebpf::{Endpoint, LinkRole, Options, Pressure};
+use sluice_ebpf::{Endpoint, LinkRole, Pressure};
 
 use super::finding::{
     Finding,
@@ -122,11 +122,11 @@ fn hooks(view: &View, topology: &Topology) -> Vec<Finding> {
         let problem = "the socket programs are not all attached, so the host cannot reach Services";
         findings.push(Finding::new(Fault, "SocketsNotHooked", problem, FIX));
     }
-    if !view.state.config.options.intersects(Options::ACTIVE) {
+    if !view.state.config.takes_new_flows() {
         findings.push(Finding::new(
             Fault,
             "NotActive",
-            "the programs are not switched on yet",
+            "the programs are not switched on yet, or `cleanup` has begun to switch them off",
             FIX,
         ));
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use sluice_ebpf::{LinkFlags, LinkRole, Options, Pressure};
+use sluice_ebpf::{LinkFlags, LinkRole, Pressure};
 
 use super::{
     client::Origin,
@@ -15,8 +15,9 @@ impl Inquiry<'_> {
     pub(super) fn raise_doubts(&self, explanation: &mut Explanation) -> anyhow::Result<()> {
         let idle = match self.view.is_standing_by()? {
             true => Some("sluice is standing by, so kube-proxy decides"),
-            false => (!self.view.state.config.options.contains(Options::ACTIVE))
-                .then_some("the programs are not switched on yet"),
+            false => (!self.view.state.config.takes_new_flows()).then_some(
+                "the programs are not switched on yet, or `cleanup` has begun to switch them off",
+            ),
         };
         if let Some(reason) = idle {
             for outcome in &mut explanation.outcomes {
