@@ -83,6 +83,9 @@ super::macros::flags! {
         ACK = 2,
         FIN = 4,
         RESET = 8,
+        /// With the server's `RESET`: the hand-off gave the flow up, since conntrack has its routed tuple for another
+        /// connection.
+        PORT_TAKEN = 16,
     }
 }
 

@@ -16,7 +16,7 @@ use aya_ebpf::{
     macros::{btf_map, classifier},
     programs::TcContext,
 };
-use sluice_ebpf::{Event, Flow, Proto};
+use sluice_ebpf::{Event, Flow, Proto, Sender, Sent};
 
 use crate::{
     bit::Bit,
@@ -41,23 +41,41 @@ const ATTEMPTS: u32 = 3;
 /// Tail-called for a packet that can open a TCP or UDP flow, with its record's key in `cb[0]` (low half) and `cb[1]`.
 #[classifier]
 fn hand_off(ctx: TcContext) -> i32 {
-    if flow(&ctx).is_some_and(|flow| ensure_entry(&ctx, &flow)) {
+    let key = record_key(&ctx);
+    if flow(key).is_some_and(|flow| ensure_entry(&ctx, key, &flow)) {
         return TC_ACT_UNSPEC;
     }
     count_failure();
     TC_ACT_SHOT
 }
 
-/// A copy, because another CPU may free the map's value and use it for another flow.
 #[inline(always)]
-#[expect(unsafe_code, reason = "the context and a map's value are raw pointers")]
-fn flow(ctx: &TcContext) -> Option<Flow> {
-    // SAFETY: the verifier checks both pointers. Volatile reads keep the context's fields from being read as one.
+#[expect(unsafe_code, reason = "the context is a raw pointer")]
+fn record_key(ctx: &TcContext) -> u64 {
+    // SAFETY: the verifier checks the pointer. Volatile reads keep the context's fields from being read as one.
     unsafe {
         let cb = &raw const (*ctx.skb.skb).cb;
         let (low, high) =
             ((&raw const (*cb)[0]).read_volatile(), (&raw const (*cb)[1]).read_volatile());
-        Some(*FLOWS.get_ptr(u64::from(low) | u64::from(high) << 32)?)
+        u64::from(low) | u64::from(high) << 32
+    }
+}
+
+/// A copy, because another CPU may free the map's value and use it for another flow.
+#[inline(always)]
+#[expect(unsafe_code, reason = "a map's value is a raw pointer")]
+fn flow(key: u64) -> Option<Flow> {
+    // SAFETY: the verifier checks the pointer.
+    Some(unsafe { *FLOWS.get_ptr(key)? })
+}
+
+/// Closes the flow, so that the client's next SYN opens one with another port.
+#[inline(always)]
+#[expect(unsafe_code, reason = "a map's value is a raw pointer")]
+fn give_up_port(key: u64) {
+    if let Some(flow) = FLOWS.get_ptr_mut(key) {
+        // SAFETY: the verifier checks the pointer, and the server's end has sent nothing that another CPU would note.
+        unsafe { (*flow).sent[Sender::Server as usize] = Sent::RESET | Sent::PORT_TAKEN };
     }
 }
 
@@ -73,15 +91,16 @@ fn count_failure() {
 /// Linux 6.1's verifier merges few paths that hold a reference, so each way round this loop multiplies its work.
 /// There are two, and whatever else needs a branch is decided before the loop or computed in bits.
 #[inline(always)]
-fn ensure_entry(ctx: &TcContext, flow: &Flow) -> bool {
+fn ensure_entry(ctx: &TcContext, key: u64, flow: &Flow) -> bool {
     let conntrack = Conntrack::new(ctx, flow);
     let is_tcp = Bit::from(flow.proto == Proto::TCP);
     if try_entry(&conntrack, is_tcp) {
         return true;
     }
-    // An older entry may still have the reply tuple. Its record is gone, or this flow could not have been given it.
+    // Another entry may have the reply tuple: one whose record is gone, or one that netfilter's own NAT made.
     let Some(rival) = conntrack.lookup_reply() else { return false };
     if (is_tcp & rival.is_connected() & !rival.is_closed()).is_set() {
+        give_up_port(key);
         return false;
     }
     rival.expire();

@@ -214,7 +214,7 @@ impl Keeper {
         if std::mem::take(&mut self.is_fresh)
             && let Err(error) = admit::tracked_connections(maps, programs)
         {
-            tracing::warn!("older connections with off-cluster addresses may be reset: {error:#}");
+            tracing::warn!("older connections may be reset: {error:#}");
         }
         let survey =
             hooks.survey(&request.bridges).inspect_err(|error| tracing::warn!("{error:#}")).ok();

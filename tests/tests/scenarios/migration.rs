@@ -14,6 +14,7 @@ use sluice_tests::{
 };
 
 use crate::common::switch_off;
+use crate::packet_path::{paths::close, ports::connect_from};
 use crate::runner::{Need, Scenario, scenario};
 
 pub fn all() -> Vec<Scenario> {
@@ -28,6 +29,14 @@ pub fn all() -> Vec<Scenario> {
             .differs("it runs both proxies itself"),
         scenario(cleanup_keeps_both_connections_that_wanted_one_port)
             .setup(Setup::with_netfilter_nat)
+            .on(&[Network::Routed])
+            .differs("is about sluice's own life"),
+        scenario(an_older_connection_keeps_its_masqueraded_port)
+            .setup(|setup| setup.agents_stopped().flag("--to-ports=20000-20001"))
+            .on(&[Network::Routed])
+            .differs("is about sluice's own life"),
+        scenario(a_port_that_was_in_use_at_the_takeover_reaches_the_service_later)
+            .setup(|setup| setup.agents_stopped().with_netfilter_nat())
             .on(&[Network::Routed])
             .differs("is about sluice's own life"),
         scenario(a_takeover_that_was_cut_short_is_finished)
@@ -166,6 +175,48 @@ fn a_takeover_that_was_cut_short_is_finished(c: &Cluster) {
     c.probe(&near, c.outside.echo()).seen_as(node).reaches(&[&c.outside]);
     listener.accept().unwrap().0.write_all(b"!").unwrap();
     external.read_exact(&mut [0]).must("the pod speaks first");
+}
+
+fn an_older_connection_keeps_its_masqueraded_port(c: &Cluster) {
+    let [node] = c.nodes();
+    let client = c.pod("client", node);
+    node.nft(
+        "table inet older {
+            chain out { type nat hook postrouting priority 90; tcp sport 10000 masquerade to :20000; }
+        }",
+    );
+    let dials = c.outside.echo().tcp();
+    let connect = |dial| connect_from(&client, 10000, dial);
+    let mut old = Vec::from_iter(dials.clone().into_iter().map(connect));
+    node.agent.start();
+    for dial in Vec::from_iter(dials).into_iter().cycle().take(40) {
+        let mut new = client.connect(dial);
+        assert_eq!(new.answer().source.port(), 20001);
+        close(new);
+    }
+    all_answer(&mut old);
+}
+
+/// A connection can end after the agent has read conntrack's table, and before the programs see packets.
+fn a_port_that_was_in_use_at_the_takeover_reaches_the_service_later(c: &Cluster) {
+    const PORT: u16 = 10000;
+    let [node] = c.nodes();
+    let near = c.pod("near", node);
+    let web = c.apply(Service::new("web").with_balancer().backends(&[&near]));
+    let entries = web.balancer_ip().tcp().into_iter().map(|dial| {
+        let (from, to) = (c.outside.addresses[dial.family()], dial.address);
+        let entry = format!("-p tcp -s {from} -d {} --sport {PORT} --dport {}", to.ip(), to.port());
+        node.sh(format!("conntrack -I {entry} --state ESTABLISHED -u SEEN_REPLY -t 300"));
+        (dial, entry)
+    });
+    let entries = Vec::from_iter(entries);
+    node.agent.start();
+    assert_eq!(node.agent.cli(&["flows"]).matches(&format!(":{PORT} ")).count(), 2);
+    c.probe(&c.outside, web.balancer_ip()).reaches(&[&near]);
+    for (dial, entry) in entries {
+        node.sh(format!("conntrack -D {entry}"));
+        connect_from(&c.outside, PORT, dial).answer();
+    }
 }
 
 fn a_live_node_moves_to_sluice_and_back(c: &Cluster) {

@@ -9,7 +9,7 @@ use super::{
     ports, table,
 };
 use crate::{
-    kernel::{InsertError, Map, Skb},
+    kernel::{InsertError, Map, Skb, unlikely},
     maps,
     packet::{Packet, checked_once},
 };
@@ -20,7 +20,10 @@ use crate::{
 #[inline(always)]
 pub fn open(skb: Skb, packet: &mut Packet) -> Result<(), Event> {
     prepare(skb, packet)?;
-    let mut claimed = ports::claim(skb, packet, packet.tuple().sport);
+    let mut claimed = Err(Event::PortsExhausted);
+    if !unlikely(packet.replaced.was_port_taken) {
+        claimed = ports::claim(skb, packet, packet.tuple().sport);
+    }
     if claimed == Err(Event::PortsExhausted) {
         if join(packet) {
             return Ok(());
@@ -48,7 +51,7 @@ checked_once! {
         let life = if is_half_open { Life::HALF_OPEN } else { Life::LIVE };
         let draft = &mut packet.draft;
         draft.set_tuples(&packet.record.before, &packet.record.after);
-        draft.status = Status(0).with_life(life).with_snat(Snat::NONE, packet.previous_port);
+        draft.status = Status(0).with_life(life).with_snat(Snat::NONE, packet.replaced.snat_port);
         (draft.kind, draft.flags, draft.service) = (packet.flow.kind, packet.flow.flags, packet.record.port);
         (draft.born, draft.seen, draft.checked) = (packet.now, packet.now, packet.jiffy as u16);
         (draft.isn, draft.ifindex, draft.snat) = (packet.headers.seq, skb.ifindex(), Default::default());

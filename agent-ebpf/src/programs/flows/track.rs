@@ -132,15 +132,15 @@ checked_once! {
             observe::count(Event::FlowExpired);
             return Err(Event::NoFlow);
         }
-        if sender == Sender::Client
-            && packet.opens()
-            && entry.read(|flow| is_outdated(packet, flow, is_new_tick))
-            && table::remove(key, status)
-        {
-            if packet.has(SYN) && status.snat().is_set() {
-                packet.previous_port = status.snat_port();
+        if sender == Sender::Client && packet.opens() && entry.read(|flow| is_outdated(packet, flow, is_new_tick)) {
+            let was_port_taken = entry.read(|flow| flow.has_sent(Sender::Server, Sent::PORT_TAKEN));
+            if table::remove(key, status) {
+                packet.replaced.was_port_taken = was_port_taken;
+                if packet.has(SYN) && status.snat().is_set() {
+                    packet.replaced.snat_port = status.snat_port();
+                }
+                return Err(Event::NoFlow);
             }
-            return Err(Event::NoFlow);
         }
         refresh(entry, sender, packet);
         if unlikely(status.is_counted()) && packet.has(SYN | FIN | RST) {
@@ -193,6 +193,12 @@ fn is_outdated(packet: &Packet, flow: &Flow, is_new_tick: bool) -> bool {
         flow.kind == FlowKind::SERVICE
             && !Maps.membership(flow.service, &backend).contains(Membership::SERVING)
     };
+    // An untranslated flow may be older than the Service at its address.
+    let leads_to_frontend = || {
+        flow.kind != FlowKind::SERVICE
+            && flow.flags.contains(FlowFlags::ALIASED)
+            && maps::frontends.at(&backend).is_some()
+    };
     if flow.proto.is_connected() {
         // A late copy of the SYN that opened a connection must not end it.
         let (is_half_open, is_another) =
@@ -201,13 +207,13 @@ fn is_outdated(packet: &Packet, flow: &Flow, is_new_tick: bool) -> bool {
         let is_given_up = is_half_open && is_another && flow.status.is_counted();
         return flow.is_closed()
             || is_given_up
-            || ((is_half_open || is_another) && backend_is_gone());
+            || ((is_half_open || is_another) && backend_is_gone())
+            || (is_another && leads_to_frontend());
     }
     if backend_is_gone() {
         return true;
     }
-    // Once a tick is soon enough to notice that the node has lost the SNAT's address, or that a Service has taken the
-    // address to which an untranslated flow leads.
+    // Once a tick is soon enough to notice that the node has lost the SNAT's address, or that there is a new frontend.
     let snat = flow.status.snat();
     is_new_tick
         && ((snat.is_set()
@@ -215,7 +221,5 @@ fn is_outdated(packet: &Packet, flow: &Flow, is_new_tick: bool) -> bool {
             && !Maps.roles(&flow.snat).intersects(
                 AddressRoles::SNAT | AddressRoles::FRONTEND.when(snat == Snat::HAIRPIN),
             ))
-            || (flow.kind != FlowKind::SERVICE
-                && flow.flags.contains(FlowFlags::ALIASED)
-                && maps::frontends.at(&backend).is_some()))
+            || leads_to_frontend())
 }

@@ -121,6 +121,16 @@ pub struct PortSearch {
     pub snat: Snat,
 }
 
+/// What a SYN learns from the closed connection that it replaces.
+#[repr(C, align(4))]
+#[derive(Default)]
+pub struct Replaced {
+    /// Zero if it had none.
+    pub snat_port: Port,
+    /// Conntrack refused its routed tuple.
+    pub was_port_taken: bool,
+}
+
 /// A packet on its way into the tunnel, or out of it.
 #[repr(C)]
 pub struct Tunnelled {
@@ -173,8 +183,7 @@ pub struct Packet {
     /// The flow that is being opened.
     pub draft: Flow,
     pub search: PortSearch,
-    /// The SNAT port of the closed connection that this SYN replaces, or zero.
-    pub previous_port: Port,
+    pub replaced: Replaced,
     /// The MTU that the packet is too big for.
     pub mtu: u16,
     pub frontend: Frontend,

@@ -4,7 +4,7 @@
 //! link and is translated there. It must stay as it is here, or the switch would see two halves of different flows.
 
 use sluice_ebpf::{
-    Addr, Config, Direction, Event, FlowFlags, FlowKind, Hook, Port, Proto, Sender,
+    Addr, Config, Direction, Event, FlowFlags, FlowKind, Hook, Proto, Sender,
     policy::egress::{self as policy, Decision},
 };
 
@@ -26,8 +26,8 @@ pub fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook) -> Ver
     if !parse::packet(skb, packet, direction, Framing::Ethernet) {
         return Verdict::NEXT;
     }
-    (packet.record.hook, packet.record.ifindex, packet.previous_port) =
-        (hook, skb.ifindex(), Port(0));
+    (packet.record.hook, packet.record.ifindex, packet.replaced) =
+        (hook, skb.ifindex(), Default::default());
     let Some(link) = maps::links.at(&packet.record.ifindex) else { return Verdict::NEXT };
     let snat = &link.constant().snat;
     let own = if packet.headers.is_v4 { &snat.v4 } else { &snat.v6 };

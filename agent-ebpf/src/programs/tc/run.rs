@@ -3,7 +3,7 @@
 use core::{hint::cold_path, mem::take};
 
 use sluice_ebpf::{
-    Config, Direction, Event, FlowFlags, FlowKey, FlowKind, Hook, Options, Port, PortId, Sender,
+    Config, Direction, Event, FlowFlags, FlowKey, FlowKind, Hook, Options, PortId, Sender,
     TraceRecord,
 };
 
@@ -73,8 +73,8 @@ fn handle(skb: Skb, packet: &mut Packet, config: &Config, hook: Hook, framing: F
     if !parse::packet(skb, packet, hook.direction(), framing) {
         return Verdict::NEXT;
     }
-    (packet.record.hook, packet.record.ifindex, packet.previous_port) =
-        (hook, skb.ifindex(), Port(0));
+    (packet.record.hook, packet.record.ifindex, packet.replaced) =
+        (hook, skb.ifindex(), Default::default());
     packet.record.event = TraceRecord::PASSED;
 
     let [is_from_uplink, is_to_uplink] =

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use sluice_tests::{
     Cluster, Connection, Dial, ECHO_PORT, Host, Must, Options, PATIENCE, Port, Protocol, Service,
+    Setup,
 };
 
 use super::paths::{SPARE_PORT, assert_answered, close, route_to_pod};
@@ -25,12 +26,15 @@ pub fn all() -> Vec<Scenario> {
             .setup(|setup| by_packet(setup).flag(format!("--to-ports={SPARE_PORT}")))
             .once(),
         scenario(one_port_reaches_one_backend_by_three_addresses),
+        crate::runner::scenario(one_port_reaches_one_backend_by_a_host_port_and_a_service)
+            .setup(Setup::with_netfilter_nat)
+            .on_every_kernel(),
         scenario(a_reused_port_reaches_the_new_backend).once(),
     ]
 }
 
 #[track_caller]
-fn connect_from(host: &Host, source_port: u16, dial: Dial) -> Connection {
+pub fn connect_from(host: &Host, source_port: u16, dial: Dial) -> Connection {
     let source = Some(host.addresses[dial.family()]);
     let options = Options { source, source_port, ..Options::default() };
     host.connect_with(dial, options).must(format_args!("{}:{source_port} to {dial}", host.name))
@@ -134,6 +138,34 @@ fn one_port_reaches_one_backend_by_three_addresses(c: &Cluster) {
                 share_a_port(client, port, &dials);
                 dials.reverse();
             }
+        }
+    }
+}
+
+/// Netfilter makes a hostPort's DNAT, so that connection has its reply tuple in conntrack alone.
+fn one_port_reaches_one_backend_by_a_host_port_and_a_service(c: &Cluster) {
+    let [node] = c.nodes();
+    let near = c.pod("near", node);
+    let (v4, v6) = (near.addresses.v4, near.addresses.v6);
+    node.nft(format!(
+        "table inet portmap {{
+            chain pre {{
+                type nat hook prerouting priority -100
+                tcp dport {SPARE_PORT} dnat ip to {v4}:{ECHO_PORT}
+                tcp dport {SPARE_PORT} dnat ip6 to [{v6}]:{ECHO_PORT}
+            }}
+        }}"
+    ));
+    let web =
+        c.apply(Service::new("web").with_balancer().external_policy("Local").backends(&[&near]));
+    let target = (node.addresses.port(SPARE_PORT) + web.balancer_ip()).tcp();
+    c.probe(&c.outside, &target).reaches(&[&near]);
+    for family in sluice_tests::Family::ALL {
+        let mut dials = Vec::from_iter(target.clone().family(family));
+        for port in [20000, 20001] {
+            let connect = |&dial| connect_from(&c.outside, port, dial);
+            assert_answered(&mut Vec::from_iter(dials.iter().map(connect)));
+            dials.reverse();
         }
     }
 }
