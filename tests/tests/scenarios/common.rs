@@ -122,9 +122,16 @@ impl Drop for Traffic {
 
 /// Leaves the programs attached but idle, as when an agent is killed during its first start.
 pub fn switch_off(node: &Node) {
+    change_options(node, |options| options - sluice_ebpf::Options::ACTIVE);
+}
+
+pub fn change_options(
+    node: &Node,
+    change: impl FnOnce(sluice_ebpf::Options) -> sluice_ebpf::Options,
+) {
     let pins = sluice::dataplane::PinDir::new(node.agent.pin_dir());
     let map = sluice::dataplane::Maps::open(&pins).unwrap().config;
     let mut config = map.single().unwrap();
-    config.options = config.options.difference(sluice_ebpf::Options::ACTIVE);
+    config.options = change(config.options);
     map.put(&0, &config).unwrap();
 }

@@ -24,6 +24,10 @@ pub fn all() -> Vec<Scenario> {
             .setup(|s| s.nodes(1).agents_stopped()),
         scenario(faults_of_the_node_are_found).on(&[Network::Vxlan]),
         scenario(programs_that_are_detached_or_switched_off_are_found).once().setup(|s| s.nodes(1)),
+        scenario(flags_that_do_not_fit_the_node_are_found)
+            .on(&[Network::Routed])
+            .setup(|s| s.nodes(1).without_netfilter_nat()),
+        scenario(a_hosts_packet_without_a_route_is_found).on(&[Network::Routed]),
         scenario(faults_of_the_maps_are_found).once().setup(|s| s.flag("--max-backends=40")),
     ];
     all.map(|s| s.differs("it has no such command")).into()
@@ -300,4 +304,39 @@ fn programs_that_are_detached_or_switched_off_are_found(c: &Cluster) {
     finds(node, &["fault AgentNotRunning", "fault NotActive", "fault SocketsNotHooked"]);
     node.agent.start();
     finds(node, &[]);
+}
+
+fn flags_that_do_not_fit_the_node_are_found(c: &Cluster) {
+    let [node] = c.nodes();
+    let networks = json!({"metadata": {"annotations": {"k8s.v1.cni.cncf.io/networks": "lan"}}});
+    c.pod_with("multus", node, networks);
+    let second = Cidrs::new([192, 0, 2, 0], 24, [0x192, 0], 64);
+    let (own, other) = (second.on_link(second.host(2)), second.on_link(second.host(1)));
+    node.wire(("eth1", own), &c.host("router", second.host(1)), ("eth0", other));
+    node.ip(format!("route add default via {} metric 200", second.host(1).v4));
+    c.apply(Service::new("web").with_external_ips(second.host(2)));
+    for (flag, finding, words) in [
+        ("--snat-address=192.0.2.99", "warning AddressNotOnNode", "192.0.2.99"),
+        ("--nat-engine=conntrack", "warning HandOffUnavailable", "add a nat chain"),
+        ("--pod-socket-lb=all", "warning SecondNetworkTranslated", "test/multus"),
+        ("--devices=eth0", "fault FrontendNotHooked", "add eth1 to --devices"),
+    ] {
+        node.agent.set_flags([flag]).restart();
+        assert_mentions(&finds(node, &[finding]), words);
+    }
+
+    node.agent.set_flags([""; 0]).restart();
+    let pool = Cidrs::new([198, 18, 0, 0], 24, [0x198, 0x18], 64);
+    c.pod_at("pooled", node, pool.host(2));
+    let findings = finds(node, &["warning PoolOutsideClusterCIDR", "warning PodOutsidePodCIDR"]);
+    assert_mentions(&findings, "add the pool to --non-masquerade-cidrs");
+}
+
+fn a_hosts_packet_without_a_route_is_found(c: &Cluster) {
+    let [node] = c.nodes();
+    let web = c.apply(Service::new("web").backends(&[&c.outside]));
+    let process = c.process_outside_cgroup(node);
+    node.ip(format!("route add unreachable {}", c.outside.addresses.v4));
+    c.probe(&process, web.cluster_ip().family(Family::V4)).fails();
+    assert_mentions(&findings(node), "HostPacketsNotRouted");
 }

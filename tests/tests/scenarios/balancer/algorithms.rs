@@ -63,6 +63,15 @@ fn every_node_picks_alike_whatever_it_learnt_first(c: &Cluster) {
     assert_eq!(json_of(node1, "doctor"), [0; 0]);
     // Eight pages for each of its protocols and families, and none for the other Service.
     assert_eq!(json_of(node1, "bpf map dump maglev").len(), 32);
+
+    for count in [1, 2] {
+        let left = Vec::from_iter(pods.iter().rev().take(count).map(|pod| &**pod));
+        c.apply(
+            web.clone()
+                .slices([Slice::new("all", left.iter().map(|pod| Endpoint::at(pod.addresses)))]),
+        );
+        c.probe(&c.outside, web.node_port(node1)).reaches(&left);
+    }
 }
 
 fn too_many_backends_for_maglev_get_an_event(c: &Cluster) {

@@ -5,13 +5,13 @@ use std::net::TcpStream;
 
 use sluice_tests::address::VIRTUAL;
 use sluice_tests::{
-    Cluster, Connection, Dial, Family, Host, Must, Node, Options, PATIENCE, Port, Protocol,
+    Cluster, Connection, Dial, Family, Host, Must, Node, Options, PATIENCE, Port, Protocol, Proxy,
     Service, Setup,
 };
 
 use super::{MODES, forwarded, json_of, wait_for_tunnel};
 use crate::migration::all_answer;
-use crate::runner::{Scenario, scenario};
+use crate::runner::{Need, Scenario, scenario};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -19,6 +19,10 @@ pub fn all() -> Vec<Scenario> {
             .setup(|s: Setup| s.nodes(3).with_netfilter_nat()),
         scenario(a_server_that_speaks_first_outlives_the_first_node)
             .setup(|s: Setup| s.nodes(3))
+            .once(),
+        scenario(kube_proxys_connections_are_not_taken_for_another_nodes)
+            .setup(|s: Setup| s.proxy_on(1, Some(Proxy::Nftables)))
+            .needs(Need::ApiServer)
             .once(),
     ]
 }
@@ -108,4 +112,21 @@ fn a_server_that_speaks_first_outlives_the_first_node(c: &Cluster) {
         client.read_to_string(&mut text).must("reading to the end");
         assert_eq!(text, "news");
     }
+}
+
+fn kube_proxys_connections_are_not_taken_for_another_nodes(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let [a, b] = ["a", "b"].map(|name| c.pod(name, node2));
+    let web = c.apply(maglev("direct", &[&a, &b]));
+    c.probe(&c.outside, web.balancer_ip()).seen_as_any_address_of(node1).reaches(&[&a, &b]);
+    let dials = Vec::from_iter(web.balancer_ip().tcp());
+    let mut held =
+        Vec::from_iter(dials.iter().cycle().take(20).map(|&dial| c.outside.connect(dial)));
+    let backends = backends_of(&mut held);
+
+    node1.agent.stop();
+    node1.agent.set_proxy(Proxy::Sluice).start();
+    wait_for_tunnel(c, node1);
+    c.probe(&c.outside, web.balancer_ip()).seen_as(&c.outside).reaches(&[&a, &b]);
+    assert_eq!(backends_of(&mut held), backends);
 }

@@ -126,6 +126,14 @@ const ROWS: &[Row] = &[
         ("unreachable", "no route to 10.244.2.4"), UNROUTED),
     row("the_reverse_path_filter_refuses_replies", Routed, Other(asymmetric_route),
         ("unknown", "those pods do not"), "warning PodsNotAnswering"),
+    row("the_reverse_path_filter_refuses_a_pod", Routed,
+        Script(|w| w.to_service(), "ip route add default via 100.64.0.1 table 7; ip rule add from 10.244.2.0/24 lookup 7
+            for it in /proc/sys/net/ipv4/conf/veth*/rp_filter; do echo 1 > $it; done"),
+        ("dropped", "rp_filter"), "fault SourceRefused"),
+    row("the_pods_uplink_has_no_carrier", Routed, Other(unplugged_uplink),
+        ("unreachable", "eth1"), "fault LinkDown"),
+    row("the_route_is_gone_and_the_node_ignores_pings", Routed, Other(unrouted_and_silent),
+        ("unknown", "default route"), "note PodsNotChecked"),
 
     // A Local Service has no local endpoints.
     row("the_external_policy_meets_another_name", Bridge, Other(|w| misnamed(w, true)),
@@ -247,14 +255,38 @@ fn from_pod_outside_the_cidr(w: &World) -> Flow {
     World::flow(&pod, w.far.echo(), true)
 }
 
-/// Requests leave by a second uplink, and their replies come in by the first.
-fn asymmetric_route(w: &World) -> Flow {
+/// Sends the other node's pods' traffic by a second uplink.
+fn route_by_eth1(w: &World) {
     let second = Cidrs::new([192, 0, 2, 0], 24, [0x192, 0], 64);
     let [own, other] = [1, 2].map(|host| second.on_link(second.host(host)));
     w.node.wire(("eth1", own), w.other, ("eth1", other));
     w.node.route(w.other.pod_cidrs(), second.host(2));
     w.carries(&w.to_service());
+}
+
+/// The replies come in by the first uplink.
+fn asymmetric_route(w: &World) -> Flow {
+    route_by_eth1(w);
     w.node.sysctl("ipv4/conf/eth0/rp_filter", 1);
+    w.to_service()
+}
+
+fn unplugged_uplink(w: &World) -> Flow {
+    route_by_eth1(w);
+    w.other.ip("link set eth1 down");
+    eventually("the link has lost its carrier", || {
+        ensure!(
+            w.node.ip("link show eth1").contains("state LOWERLAYERDOWN")
+                || w.node.ip("link show eth1").contains("state DOWN")
+        );
+        Ok(())
+    });
+    w.to_service()
+}
+
+fn unrouted_and_silent(w: &World) -> Flow {
+    w.other.sysctl("ipv4/icmp_echo_ignore_all", 1);
+    w.node.ip("route del 10.244.2.0/24");
     w.to_service()
 }
 

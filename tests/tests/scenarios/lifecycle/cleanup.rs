@@ -2,10 +2,14 @@
 
 use std::fs;
 
+use sluice_ebpf::Options;
 use sluice_tests::{Cluster, Service};
 
 use super::kernel::{self, Census, Objects};
 use super::{expect_refusal, one_agent};
+use crate::common::change_options;
+use crate::doctor::finds;
+use crate::migration::{all_answer, hold};
 use crate::runner::{Scenario, scenario};
 
 pub fn all() -> Vec<Scenario> {
@@ -15,6 +19,8 @@ pub fn all() -> Vec<Scenario> {
         scenario(removes_its_own_clsact_filters_and_qdiscs)
             .setup(|setup| super::one_agent_with_clsact(setup).agents_stopped())
             .on_every_kernel(),
+        scenario(one_that_was_killed_is_undone_by_a_start_or_finished_by_another)
+            .setup(|setup| one_agent(setup).with_netfilter_nat()),
     ]
 }
 
@@ -24,6 +30,28 @@ fn removes_what_ten_starts_made_and_nothing_else(c: &Cluster) {
 
 fn removes_its_own_clsact_filters_and_qdiscs(c: &Cluster) {
     assert_eq!(start_and_clean_up(c, 2), 6);
+}
+
+fn one_that_was_killed_is_undone_by_a_start_or_finished_by_another(c: &Cluster) {
+    let [node] = c.nodes();
+    let backend = c.pod("backend", node);
+    let web = c.apply(Service::new("web").with_node_ports().backends(&[&backend]));
+    c.settle();
+    let mut held = hold(&[(&c.outside, web.node_port(node)), (&backend, c.outside.echo())]);
+    let draining: fn(Options) -> Options = |options| options | Options::DRAINING;
+    let paused = |options| (options - Options::ACTIVE) | Options::PAUSED;
+    for phase in [draining, paused] {
+        node.agent.stop();
+        change_options(node, phase);
+        finds(node, &["fault AgentNotRunning", "fault NotActive"]);
+        node.agent.start();
+        c.probe(&c.outside, web.node_port(node)).reaches(&[&backend]);
+        all_answer(&mut held);
+    }
+    node.agent.stop();
+    change_options(node, paused);
+    node.agent.cli(&["cleanup"]);
+    all_answer(&mut held);
 }
 
 /// Returns how many filters the agent had.
