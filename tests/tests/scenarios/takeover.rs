@@ -20,6 +20,7 @@ pub fn all() -> Vec<Scenario> {
         scenario(preflight_passes_a_plain_node_and_leaves_nothing_behind).on(&[Network::Vxlan]),
         scenario(preflight_foresees_other_source_addresses).on(&[Network::Routed]),
         scenario(preflight_foresees_the_firewall_without_kube_proxys_rules).on(&[Network::Bridge]),
+        scenario(preflight_foresees_what_other_programs_will_see).on(&[Network::Routed]),
         scenario(with_a_label_no_restart_of_kube_proxy_hands_the_node_over).on(&[Network::Routed]),
     ];
     let beside_kube_proxy = |s: Scenario| {
@@ -168,6 +169,15 @@ fn preflight_foresees_the_firewall_without_kube_proxys_rules(c: &Cluster) {
         );
         Ok(())
     });
+}
+
+fn preflight_foresees_what_other_programs_will_see(c: &Cluster) {
+    let [node] = c.nodes();
+    let pod = c.pod("pod", node);
+    let link = pod.link.as_ref().expect("a pod's link");
+    node.sh(format!("tc qdisc add dev {link} clsact; tc filter add dev {link} ingress pref 100 bpf bytecode '1,6 0 0 0'"));
+    assert_mentions(&preflight(node, &["--nat-engine=auto"], &[]), &format!("{link} has "));
+    preflight(node, &["--nat-engine=bpf"], &["warning ProgramSeesBackends"]);
 }
 
 fn with_a_label_no_restart_of_kube_proxy_hands_the_node_over(c: &Cluster) {

@@ -6,7 +6,7 @@ use sluice_ebpf::{AddressRoles, DestinationClass, Endpoint, LinkRole, Options};
 
 use super::finding::{
     Finding,
-    Severity::{Fault, Warning},
+    Severity::{Fault, Note, Warning},
 };
 use crate::{
     cli::{output::abridged, view::View},
@@ -17,20 +17,32 @@ use crate::{
         netfilter::{Action, End, Hook, Rule, Test},
     },
     model::{Family, Pod},
-    plan::engine::HandOff,
+    plan::{self, engine::HandOff},
 };
 
 pub(super) fn check(view: &View, topology: &Topology) -> Result<Vec<Finding>> {
-    let mut findings = [foreign_programs(view)?, unhooked_frontends(view, topology)?].concat();
+    let mut findings =
+        [foreign_programs(view, topology)?, unhooked_frontends(view, topology)?].concat();
     findings.extend(guarded_backends(view)?);
     findings.extend(second_networks(view));
     findings.extend(Family::ALL.into_iter().filter_map(|f| unknown_pool(view, topology, f)));
     Ok(findings)
 }
 
-fn foreign_programs(view: &View) -> Result<Vec<Finding>> {
+fn foreign_programs(view: &View, topology: &Topology) -> Result<Vec<Finding>> {
     let (mut findings, mut pod_links) = (Vec::new(), Vec::new());
-    for (index, programs) in hooks::foreign_programs(&view.state.pins)? {
+    let found = hooks::foreign_programs(&view.state.pins, &plan::node::device_kinds(topology))?;
+    if view.is_standing_by()? && !found.is_empty() {
+        let on_link = |(&index, programs): (&u32, &Vec<_>)| {
+            format!("{} has {}", view.kernel.link_name(index), abridged(programs, 2, " and "))
+        };
+        let links = abridged(&Vec::from_iter(found.iter().map(on_link)), 5, ", ");
+        let news = format!(
+            "sluice's programs would share links with others, and go ahead of them where they can: {links}"
+        );
+        findings.push(Finding::from_message(Note, "OtherPrograms", &news));
+    }
+    for (index, programs) in found {
         let name = view.kernel.link_name(index);
         for program in programs.iter().filter(|program| program.runs_first) {
             let problem = format!(

@@ -76,11 +76,13 @@ pub fn attached_programs(pins: &PinDir) -> Result<Option<Programs>> {
     Programs::with_member(pins, attachment.program, attachment.program_id)
 }
 
-/// Other software's programs on each hooked device that has any. It changes nothing.
-pub fn foreign_programs(pins: &PinDir) -> Result<BTreeMap<u32, Vec<ForeignProgram>>> {
-    let mut records = Records::open(pins)?;
-    let hooks = records.hooks();
-    Ok(records.foreign_programs(&hooks)?)
+/// Other software's programs on each of `devices` that has any, whether or not it is hooked yet. It changes nothing.
+pub fn foreign_programs(
+    pins: &PinDir,
+    devices: &BTreeMap<u32, DeviceKind>,
+) -> Result<BTreeMap<u32, Vec<ForeignProgram>>> {
+    let hooks = devices.iter().flat_map(|(&index, &kind)| TcHook::both(index, kind)).collect();
+    Ok(Records::open(pins)?.foreign_programs(&hooks)?)
 }
 
 /// Detaches everything, starting with what makes new translations.
