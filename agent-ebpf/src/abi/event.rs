@@ -101,7 +101,7 @@ events! {
         ExemptFallback = "exempt_fallback", "Nothing on the node listens on an exempt ClusterIP, so its Service took the flow.";
     }
     Drop {
-        NoRoute = "no_route", "No route leads on for a packet that uses the tunnel, or for the host's that was translated as it left.";
+        NoRoute = "no_route", "No route leads on for the host's packet that was translated as it left.";
         TooBig = "too_big", "A packet is too big for the tunnel, or the host's for the route to its backend; its sender is told the MTU.";
     }
     Notice {
@@ -116,6 +116,7 @@ events! {
     }
     Drop {
         TunnelRefused = "tunnel_refused", "A Node's packet in the tunnel is malformed, or names no frontend, backend or flow of this node.";
+        TunnelNoRoute = "tunnel_no_route", "No route leads to the node at the tunnel's other end, or to the client of a reply that came out of it.";
     }
 }
 

@@ -70,7 +70,7 @@ fn handshakes_that_the_first_node_cannot_check_get_a_quarter_of_its_table() {
         for control in [SYN, ACK] {
             let forged =
                 Packet::new(OUTSIDE.port(family, port), NODE_PORT.at(family), tcp(control));
-            bench.counts(FROM_UPLINK, &forged.bytes(), DROP, Event::NoRoute);
+            bench.counts(FROM_UPLINK, &forged.bytes(), DROP, Event::TunnelNoRoute);
         }
     }
     let is_lasting = |flow: &&Flow| flow.disposable().is_none();
@@ -88,6 +88,19 @@ fn a_syn_on_a_live_connection_asks_for_its_answer() {
     });
     let (opening, open) = (FlowState::SynSent, FlowState::Established);
     assert_eq!(after, [(opening, true), (opening, true), (open, true), (open, false)]);
+}
+
+/// The answer to the client's FIN goes straight to the client, so the first node cannot wait for it.
+#[test]
+fn a_half_closed_direct_flow_lasts_as_long_as_one_whose_fin_was_acknowledged() {
+    let bench = first_node(1 << 12);
+    let syn = Packet::new(OUTSIDE.at(Family::V4), NODE_PORT.at(Family::V4), tcp(SYN));
+    for control in [SYN, ACK, FIN | ACK] {
+        bench.run(FROM_UPLINK, &syn.with(tcp(control)).bytes());
+    }
+    let (flow, timeouts) = (bench.only_flow(), bench.maps.config.single().unwrap().timeouts);
+    assert_eq!(flow.state(), FlowState::CloseWait);
+    assert_eq!(flow.timeout(&timeouts), timeouts.of(FlowState::CloseWait));
 }
 
 fn wrapped(kind: u8, backend: SocketAddr, inner: &[u8]) -> Packet {

@@ -35,11 +35,16 @@ fn ends_here(flow: &Flow) -> bool {
         || !(flow.flags.contains(FlowFlags::FORWARDED) || flow.status.snat().is_set())
 }
 
+/// Whether a request that can open a flow to the backend `named` replaces this one.
 #[inline(always)]
-fn has_other_backend(flow: &Flow, named: &Endpoint) -> bool {
+fn is_stale(flow: &Flow, named: &Endpoint) -> bool {
+    if !ends_here(flow) {
+        // This node was the first node of an earlier flow from the same port.
+        return flow.proto == Proto::UDP || flow.is_closed();
+    }
+    // The first node has given up an unanswered handshake from this port, and chosen again.
     flow.proto == Proto::TCP
         && flow.status.life() == Life::HALF_OPEN
-        && ends_here(flow)
         && (flow.backend != named.addr || flow.backend_port != named.port)
 }
 
@@ -71,11 +76,8 @@ checked_once! {
         if !entry.read(|flow| flow.original() == packet.key && is_external_service(flow)) {
             return Err(Event::TunnelRefused);
         }
-        // This node may have been the first node of an earlier flow from the same port.
-        let is_leftover = || packet.opens() && entry.read(|flow| flow.proto == Proto::UDP || flow.is_closed());
-        // The first node has given up an unanswered handshake from this port, and chosen again.
-        let is_replaced = packet.opens() && entry.read(|flow| has_other_backend(flow, &packet.tunnel.backend));
-        let may_go_on = (entry.read(ends_here) && !is_replaced) || ((is_replaced || is_leftover()) && table::remove(key, table::status(entry).load()));
+        let is_stale = packet.opens() && entry.read(|flow| is_stale(flow, &packet.tunnel.backend));
+        let may_go_on = if is_stale { table::remove(key, table::status(entry).load()) } else { entry.read(ends_here) };
         may_go_on.then_some(()).ok_or(Event::TunnelRefused)
     }
 }

@@ -37,6 +37,7 @@ pub fn find(tuple: &Tuple) -> Option<(FlowKey, Shared<Flow>)> {
 #[inline(always)]
 pub fn conclude(skb: Skb, packet: &mut Packet, result: Result<(), Event>) -> Verdict {
     let Err(reason) = result else { return packet.tunnel.verdict };
+    let reason = if reason == Event::NoRoute { Event::TunnelNoRoute } else { reason };
     observe::note_packet(skb, packet, reason);
     Verdict::DROP
 }

@@ -1,4 +1,4 @@
-//! Checks of the Service addresses that other software uses too, and of the host's way to them.
+//! Checks of the Service addresses that other software uses too, and of packets to them that had no route onward.
 
 use std::io;
 
@@ -15,6 +15,7 @@ pub(super) fn check(view: &View) -> io::Result<Vec<Finding>> {
     let mut findings = unserved_exemptions(view)?;
     findings.extend(unallocated(view)?);
     findings.extend(unrouted(view)?);
+    findings.extend(unrouted_in_tunnel(view)?);
     Ok(findings)
 }
 
@@ -85,6 +86,18 @@ fn unrouted(view: &View) -> io::Result<Option<Finding>> {
             ),
             "`sluice trace --drops` shows the backends; add routes to them that depend on no mark, and leave \
              forwarding on for lo",
+        )
+    }))
+}
+
+fn unrouted_in_tunnel(view: &View) -> io::Result<Option<Finding>> {
+    let dropped = view.state.maps.count(Event::TunnelNoRoute)?;
+    Ok((dropped > 0).then(|| {
+        Finding::new(
+            Warning,
+            "TunnelPacketsNotRouted",
+            format!("{dropped} packets of Services that use the tunnel had no route to the other node or to their client"),
+            "`sluice trace --drops` shows the packets; add routes that depend on no mark",
         )
     }))
 }

@@ -4,6 +4,7 @@ use anyhow::ensure;
 use sluice_tests::{Cluster, Family, Protocol, Setup, eventually, json};
 
 use super::{forwarded, json_of, wait_for_tunnel};
+use crate::doctor::findings;
 use crate::runner::{Scenario, scenario};
 
 pub fn all() -> Vec<Scenario> {
@@ -11,6 +12,7 @@ pub fn all() -> Vec<Scenario> {
         scenario(the_commands_show_the_choice_and_the_tunnel)
             .setup(Setup::with_netfilter_nat)
             .once(),
+        scenario(doctor_reports_replies_that_have_no_route).once(),
         scenario(explain_says_how_a_backend_is_picked).once(),
         scenario(cleanup_says_that_tunnelled_connections_are_cut)
             .setup(Setup::with_netfilter_nat)
@@ -115,4 +117,14 @@ fn cleanup_says_that_tunnelled_connections_are_cut(c: &Cluster) {
             "{text}"
         );
     }
+}
+
+fn doctor_reports_replies_that_have_no_route(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let web = c.apply(forwarded("tunnel", &[&c.pod("far", node2)]));
+    wait_for_tunnel(c, node1);
+    node1.ip(format!("route add unreachable {}", c.outside.addresses.v4));
+    c.probe(&c.outside, web.balancer_ip().family(Family::V4)).is_dropped();
+    let checks = Vec::from_iter(findings(node1).into_iter().map(|mut it| it["check"].take()));
+    assert_eq!(checks, ["TunnelPacketsNotRouted"]);
 }
