@@ -74,7 +74,7 @@ fn flow(key: u64) -> Option<Flow> {
 #[expect(unsafe_code, reason = "a map's value is a raw pointer")]
 fn give_up_port(key: u64) {
     if let Some(flow) = FLOWS.get_ptr_mut(key) {
-        // SAFETY: the verifier checks the pointer, and the server's end has sent nothing that another CPU would note.
+        // SAFETY: the verifier checks the pointer. If another CPU overwrites the byte, the next SYN comes here again.
         unsafe { (*flow).sent[Sender::Server as usize] = Sent::RESET | Sent::PORT_TAKEN };
     }
 }

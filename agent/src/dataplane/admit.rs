@@ -5,7 +5,7 @@
 //! translates, needs one. Without it, a connection to a balancer IP could also be taken for one that another node was
 //! forwarding.
 //!
-//! A connection that leaves with a port of netfilter's choice needs one too, or an SNAT could be given that port.
+//! Others need one so that no new flow is given their ports.
 
 use std::{collections::HashSet, net::SocketAddr};
 
@@ -21,55 +21,76 @@ use crate::host::{conntrack, ctnetlink};
 /// More connections open while one pass runs. Each pass is shorter than the one before.
 const PASSES: usize = 3;
 
-/// Why a connection needs a flow, with its packets as they reach the node.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+/// Why a connection needs a flow, with its packets as they reach the node. The most pressing need comes first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Need {
     Inbound(ctnetlink::Direction),
+    /// It leaves with a port of netfilter's choice.
     Port(ctnetlink::Direction),
+    /// It goes straight to a Service's backend.
+    Direct(ctnetlink::Direction),
 }
 
-/// Needs the ranges, addresses and configuration to be written.
+/// Needs the ranges, addresses, backends and configuration to be written.
 pub fn tracked_connections(maps: &Maps, programs: &Programs) -> Result<()> {
     let (mut seen, mut admitted, mut refused) = (HashSet::new(), 0, 0);
+    // These flows are never evicted, and some of the connections may be dead.
+    let room = maps.config.single()?.flow_limit / 2;
     for _ in 0..PASSES {
         let mut new = Vec::new();
         conntrack::tcp_connections(|requests, replies| {
-            let inbound = [requests, replies].into_iter().filter(|&way| is_inbound(maps, way));
-            let port = holds_port(maps, requests, replies).then_some(Need::Port(replies));
-            new.extend(inbound.map(Need::Inbound).chain(port).filter(|&need| seen.insert(need)));
+            new.extend(needs(maps, requests, replies).filter(|&need| seen.insert(need)));
         })
         .context("cannot read the conntrack table")?;
         if new.is_empty() {
             break;
         }
+        new.sort_unstable();
         for need in new {
+            if admitted >= room && !matches!(need, Need::Inbound(_)) {
+                refused += 1;
+                continue;
+            }
             let added = programs.operate(FlowOpKind::ADD, flow(need)?)?;
-            admitted += usize::from(added == FlowOpResult::DONE);
-            refused += usize::from(added == FlowOpResult::FAILED);
+            admitted += u32::from(added == FlowOpResult::DONE);
+            refused += u32::from(added == FlowOpResult::FAILED);
         }
     }
-    anyhow::ensure!(refused == 0, "{refused} did not fit the flow table; raise --max-flows");
     if admitted > 0 {
         tracing::info!("admitted {admitted} older connections to the flow table");
     }
+    anyhow::ensure!(refused == 0, "{refused} did not fit the flow table; raise --max-flows");
     Ok(())
 }
 
+fn needs(
+    maps: &Maps,
+    requests: ctnetlink::Direction,
+    replies: ctnetlink::Direction,
+) -> impl Iterator<Item = Need> {
+    let inbound =
+        [requests, replies].map(|way| is_inbound(maps, way).then_some(Need::Inbound(way)));
+    let port = holds_port(maps, requests, replies).then_some(Need::Port(replies));
+    let direct = is_direct(maps, requests).then_some(Need::Direct(requests));
+    inbound.into_iter().chain([port, direct]).flatten()
+}
+
 fn flow(need: Need) -> Result<Flow> {
-    let (Need::Inbound((remote, near)) | Need::Port((remote, near))) = need;
+    let (Need::Inbound((from, to)) | Need::Port((from, to)) | Need::Direct((from, to))) = need;
     let (now, arriving) =
-        (flows::now()?, Tuple::new(endpoint(remote), endpoint(near), Direction::INGRESS));
-    let mut flow = Flow { born: now, seen: now, ..Flow::default() };
+        (flows::now()?, Tuple::new(endpoint(from), endpoint(to), Direction::INGRESS));
+    let mut flow = Flow { kind: FlowKind::DIRECT, born: now, seen: now, ..Flow::default() };
+    let request = if matches!(need, Need::Port(_)) { arriving.reversed() } else { arriving };
+    flow.set_tuples(&request, &request);
     match need {
         Need::Inbound(_) => {
-            flow.set_tuples(&arriving, &arriving);
             (flow.kind, flow.flags) = (FlowKind::INBOUND, FlowFlags::ALIASED | FlowFlags::EXTERNAL);
         }
         Need::Port(_) => {
-            flow.set_tuples(&arriving.reversed(), &arriving.reversed());
-            (flow.kind, flow.snat) = (Snat::HOST.kind(), flow.client);
-            flow.status = flow.status.with_snat(Snat::HOST, flow.client_port);
+            (flow.snat, flow.status) =
+                (flow.client, flow.status.with_snat(Snat::HOST, flow.client_port));
         }
+        Need::Direct(_) => {}
     }
     Ok(flow)
 }
@@ -104,4 +125,11 @@ fn holds_port(
     requests != (near, remote)
         && has_role(maps, near, AddressRoles::SNAT)
         && !is_nodes(maps, remote)
+}
+
+/// Like a new one, a connection of the host's needs no flow. One to the host would pass no egress hook.
+fn is_direct(maps: &Maps, (client, server): ctnetlink::Direction) -> bool {
+    matches!(maps.targets.get(&endpoint(server)), Ok(Some(_)))
+        && !is_nodes(maps, client)
+        && !is_nodes(maps, server)
 }

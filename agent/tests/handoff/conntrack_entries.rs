@@ -285,6 +285,18 @@ fn an_entry_picked_up_from_a_stray_ack_is_replaced() {
 }
 
 #[test]
+fn an_older_entry_makes_way_for_a_flow_whose_source_port_changes() {
+    in_both_families(|network, program, at| {
+        let older = flow(Proto::UDP, at);
+        let newer = Flow { routed_port: Some(older.client.port()), ..older.with_client_port(4001) };
+        for flow in [older, newer] {
+            program.hand_off(flow);
+            assert_eq!(flow.exchange(network), older.client);
+        }
+    });
+}
+
+#[test]
 fn an_older_entry_with_the_reply_tuple_makes_way_unless_it_is_a_live_connection() {
     let (network, program) = (Network::new(), Program::load());
     for at in families() {

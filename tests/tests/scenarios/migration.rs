@@ -13,7 +13,7 @@ use sluice_tests::{
     Process, Protocol, Proxy, Service, Setup, Target, eventually, eventually_within, tools,
 };
 
-use crate::common::switch_off;
+use crate::common::{client_near_far, switch_off};
 use crate::packet_path::{paths::close, ports::connect_from};
 use crate::runner::{Need, Scenario, scenario};
 
@@ -29,6 +29,16 @@ pub fn all() -> Vec<Scenario> {
             .differs("it runs both proxies itself"),
         scenario(cleanup_keeps_both_connections_that_wanted_one_port)
             .setup(Setup::with_netfilter_nat)
+            .on(&[Network::Routed])
+            .differs("is about sluice's own life"),
+        scenario(connections_from_one_port_to_one_backend_survive_both_moves)
+            .setup(|setup| {
+                setup
+                    .agents_stopped()
+                    .with_netfilter_nat()
+                    .flag("--pod-socket-lb=off")
+                    .flag("--nat-engine=bpf")
+            })
             .on(&[Network::Routed])
             .differs("is about sluice's own life"),
         scenario(an_older_connection_keeps_its_masqueraded_port)
@@ -175,6 +185,37 @@ fn a_takeover_that_was_cut_short_is_finished(c: &Cluster) {
     c.probe(&near, c.outside.echo()).seen_as(node).reaches(&[&c.outside]);
     listener.accept().unwrap().0.write_all(b"!").unwrap();
     external.read_exact(&mut [0]).must("the pod speaks first");
+}
+
+/// Each port is used for two ways to the pod. The flow table is walked in no fixed order, so there are many.
+fn connections_from_one_port_to_one_backend_survive_both_moves(c: &Cluster) {
+    const HOST_PORT: u16 = 9000;
+    let ([node, other], [client, near, far]) = (c.nodes(), client_near_far(c));
+    let to_far = c.apply(Service::new("far").backends(&[&far]));
+    let to_near = c.apply(Service::new("near").with_node_ports().backends(&[&near]));
+    node.nft(format!(
+        "table ip portmap {{
+            chain pre {{ type nat hook prerouting priority -100; tcp dport {HOST_PORT} dnat to {}:8080; }}
+        }}",
+        near.addresses.v4
+    ));
+    let open = |from: &Host, first_port: u16, target: Target| {
+        let dial = target.dial(Family::V4, Protocol::Tcp);
+        Vec::from_iter((first_port..first_port + 10).map(|port| connect_from(from, port, dial)))
+    };
+    let mut held = open(&client, 10_000, far.echo());
+    held.extend(open(&c.outside, 10_000, node.addresses.port(HOST_PORT)));
+    [node, other].iter().for_each(|node| node.agent.start());
+    c.settle();
+
+    held.extend(open(&client, 10_000, to_far.cluster_ip()));
+    held.extend(open(&c.outside, 10_000, to_near.node_port(node)));
+    held.extend(open(&client, 11_000, to_far.cluster_ip()));
+    held.extend(open(&client, 11_000, far.echo()));
+    all_answer(&mut held);
+    node.agent.stop();
+    node.agent.cli(&["cleanup"]);
+    all_answer(&mut held);
 }
 
 fn an_older_connection_keeps_its_masqueraded_port(c: &Cluster) {

@@ -206,6 +206,7 @@ fn is_outdated(packet: &Packet, flow: &Flow, is_new_tick: bool) -> bool {
         // The backend that left the last handshake from this port unanswered may be ejected by now.
         let is_given_up = is_half_open && is_another && flow.status.is_counted();
         return flow.is_closed()
+            || flow.has_sent(Sender::Server, Sent::PORT_TAKEN)
             || is_given_up
             || ((is_half_open || is_another) && backend_is_gone())
             || (is_another && leads_to_frontend());

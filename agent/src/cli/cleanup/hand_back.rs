@@ -56,16 +56,21 @@ pub fn run(maps: &Maps) -> Result<Outcome> {
             }
         }
     };
-    // Netfilter may have given a connection the source port of one of the programs' SNATs. Its entry has to get its real
-    // port before that SNAT's is written.
+    // Where two connections wanted the same ports, one's present entry is in the way of the other's new one. Netfilter may
+    // have given a connection the port of one of the programs' SNATs, and must give it up first. A flow that had to change
+    // its source port must wait for the one that kept it.
+    let mut displaced = Vec::new();
     let scanned = [true, false].into_iter().try_for_each(|from_host| {
         maps.flows.scan(|_, flow| {
-            if (flow.status.snat() == Snat::HOST) == from_host {
-                hand_back(&flow);
+            match flow {
+                _ if (flow.status.snat() == Snat::HOST) != from_host => {}
+                _ if flow.routed_port != flow.client_port => displaced.push(flow),
+                _ => hand_back(&flow),
             }
             true
         })
     });
+    displaced.iter().for_each(hand_back);
     maps.config.put(&0, &Config { options: off, ..config })?;
     scanned?;
     Ok(outcome)
@@ -91,13 +96,14 @@ fn write(entries: &mut Entries, flow: &Flow, seconds: u32) -> io::Result<()> {
         None => entries.translation(routed.reversed())?,
         found => found,
     };
-    if known.is_some() && original == translated {
+    // A flow that has had no packet was made from conntrack's table, and its connection ended with that entry.
+    let is_unused = (flow.sent[0] | flow.sent[1]).is_empty();
+    if original == translated && (known.is_some() || is_unused) {
         return Ok(());
     }
     // Netfilter may have a NAT of its own between the two hooks, such as a CNI's masquerading.
-    if let Some((before, after)) =
-        known.filter(|&(before, after)| before == routed || after == routed)
-    {
+    let own = known.filter(|&(before, after)| before == routed || after == routed);
+    if let Some((before, after)) = own {
         if original == routed {
             original = before;
         }
@@ -111,7 +117,9 @@ fn write(entries: &mut Entries, flow: &Flow, seconds: u32) -> io::Result<()> {
     let is_answered = flow.status.life() == Life::LIVE || flow.has_sent(Sender::Server, Sent::ACK);
     // Conntrack knows the connection by the addresses that netfilter saw, which are in the new entry's way.
     let mut write = || {
-        for key in [routed.reversed(), original, translated.reversed()] {
+        for key in
+            [own.map_or(routed.reversed(), |(before, _)| before), original, translated.reversed()]
+        {
             entries.delete(key)?;
         }
         // Without an entry, the client's next SYN meets kube-proxy's rules as a new one.
