@@ -16,9 +16,9 @@ use crate::{
 };
 
 // Ports are tried at random: first those that the host does not use, then all, and last with `Need::Urgent`. With
-// 60,000 of the default 61,744 taken, the search misses a free port once in a million flows.
+// 60,000 of the default 61,744 taken, the search misses a free port once in a billion flows.
 const PREFERRED_TRIES: u32 = 32;
-const FREE_TRIES: u32 = 512;
+const FREE_TRIES: u32 = 768;
 const ALL_TRIES: u32 = FREE_TRIES + 64;
 
 /// How long a destination is taken to have no free port. Otherwise each packet of a flood would cost a whole search.
