@@ -251,6 +251,22 @@ impl Agent {
         self.state().runs.last_mut().expect("the agent never started").wait()
     }
 
+    /// A runtime takes longer to start a pod than the agent takes to hook its link, and a test does not. Some scenarios keep
+    /// the agent from doing it, so it is no error if the time runs out.
+    pub(crate) fn allow_time_to_hook(&self, link: &str) {
+        let links = self.pin_dir().join("links");
+        let is_serving =
+            self.is_running() && links.read_dir().is_ok_and(|mut pins| pins.next().is_some());
+        let link = link.to_owned();
+        if is_serving
+            && let Ok(index) = self.host.run(move || nix::net::if_::if_nametoindex(&*link))
+        {
+            let _ = crate::wait::poll(PATIENCE / 10, || {
+                links.join(format!("{index}-from_pod")).metadata()
+            });
+        }
+    }
+
     pub fn is_running(&self) -> bool {
         self.pid().is_some()
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use socket2::Socket;
 
 use crate::agent::FAST_PATH;
-use crate::{Answer, Dial, Host, Must, PATIENCE, Protocol};
+use crate::{Answer, Dial, Host, Must, PATIENCE, Protocol, bind_patiently};
 
 /// How a client makes and uses its socket.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +65,7 @@ impl Connection {
         let socket = dial.socket()?;
         if options.source.is_some() || options.source_port != 0 {
             let ip = options.source.unwrap_or(dial.family().unspecified());
-            socket.bind(&SocketAddr::new(ip, options.source_port).into())?;
+            bind_patiently(|| socket.bind(&SocketAddr::new(ip, options.source_port).into()))?;
         }
         if !(options.unconnected && dial.protocol == Protocol::Udp) {
             socket.connect_timeout(&dial.address.into(), options.timeout)?;

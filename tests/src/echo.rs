@@ -92,7 +92,7 @@ impl Host {
     pub fn listen(&self, dial: Dial) -> Socket {
         let socket = self.run(move || {
             let socket = dial.socket()?;
-            socket.bind(&dial.address.into())?;
+            crate::bind_patiently(|| socket.bind(&dial.address.into()))?;
             if dial.protocol != Protocol::Udp {
                 socket.listen(4096)?;
             }

@@ -46,4 +46,4 @@ pub use process::Process;
 pub use serde_json::{Value, json};
 pub use setup::Setup;
 pub use store::StoreKind;
-pub use wait::{Must, PATIENCE, eventually, eventually_within};
+pub use wait::{Must, PATIENCE, bind_patiently, eventually, eventually_within};

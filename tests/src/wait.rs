@@ -1,6 +1,7 @@
 //! Polling with a deadline, and giving up.
 
 use std::fmt::Display;
+use std::io;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -38,6 +39,15 @@ pub(crate) fn poll<T, E>(limit: Duration, mut check: impl FnMut() -> Result<T, E
             outcome => return outcome,
         }
     }
+}
+
+/// A child that another scenario is starting holds a copy of every socket, so a closed one's port stays taken for a moment.
+pub fn bind_patiently<T>(mut bind: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    let unless_taken = || match bind() {
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(error),
+        outcome => Ok(outcome),
+    };
+    poll(PATIENCE / 4, unless_taken)?
 }
 
 /// Like `expect`, but with a formatted context and the error's `Display` form.

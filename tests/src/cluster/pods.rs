@@ -77,6 +77,7 @@ impl Cluster {
     pub fn attach(&self, mut pod: Pod, node: &Node) -> Pod {
         let link = crate::sandbox::unique("veth");
         self.network.attach(node, &pod, &link);
+        node.agent.allow_time_to_hook(&link);
         pod.link = Some(link);
         pod.serve(ECHO_PORT);
         pod

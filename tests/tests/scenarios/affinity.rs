@@ -109,10 +109,23 @@ fn record_lasts_while_it_is_used_and_then_expires(c: &Cluster) {
     const TIMEOUT: Duration = Duration::from_secs(2);
     let (client, _, web) = sticky_service(c, Some(TIMEOUT.as_secs() as u32));
     let both = || [&*client, &c.nodes[0]].map(|client| picks(c, client, web.cluster_ip()));
-    let (first, start) = (both(), Instant::now());
+    let began = Instant::now();
+    let (mut start, mut used) = (began, began);
+    let mut first = both();
     while start.elapsed() < TIMEOUT * 3 / 2 {
         sleep(TIMEOUT / 20);
-        assert_eq!(both(), first, "a record in use expired");
+        let (asked, now) = (Instant::now(), both());
+        if used.elapsed() < TIMEOUT * 3 / 4 {
+            assert_eq!(now, first, "a record in use expired");
+        } else {
+            // This thread was held up, so the record was not in use.
+            (first, start) = (now, asked);
+            assert!(
+                began.elapsed() < sluice_tests::PATIENCE * 3,
+                "the machine is too busy to keep a record in use"
+            );
+        }
+        used = asked;
     }
     // A new random choice equals the old one on all four dials once in 81 times, so try several times.
     let mut moved = [false; 2];

@@ -148,7 +148,10 @@ fn a_flood_of_idle_connections_fails_no_slow_probe(c: &Cluster) {
                 Vec::from_iter((0..count).map(|_| TcpStream::connect(target).unwrap()))
             });
             // The agent has accepted them all when it answers one that came later.
-            assert_eq!(c.outside.get(target, "/healthz").unwrap().status, 200);
+            assert_eq!(
+                eventually("the agent answers", || c.outside.get(target, "/healthz")).status,
+                200
+            );
             idle
         };
         let before = descriptors();

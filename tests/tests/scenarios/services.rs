@@ -1,9 +1,10 @@
 //! Services' ports, types and labels, changes to them, and restarts.
 
+use anyhow::ensure;
 use sluice_tests::address::{SERVICES, pod_cidrs};
 use sluice_tests::{
-    Cluster, ControlPlane, Dial, ECHO_PORT, Family, Port, Protocol, Proxy, Service, Slice, Value,
-    json,
+    Cluster, ControlPlane, Dial, ECHO_PORT, Family, PATIENCE, Port, Protocol, Proxy, Service,
+    Slice, Value, eventually_within, json,
 };
 
 use crate::common::{client_near_far, label};
@@ -278,6 +279,15 @@ fn services_work_after_the_api_server_restarts(c: &Cluster) {
     assert_eq!(node1.agent.health("/healthz").unwrap().status, 200);
     c.control_plane().start();
     let after = c.apply(Service::new("after").backends(&[&far]));
+    for node in c.nodes.iter().filter(|node| node.agent.proxy() != Proxy::Sluice) {
+        // kube-proxy's watches back off for up to a minute.
+        eventually_within(4 * PATIENCE, "kube-proxy has listed the Services again", || {
+            let rules = node.sh("nft list ruleset; iptables-save; ip6tables-save");
+            ensure!(far.addresses.both().iter().all(|ip| rules.contains(&ip.to_string())));
+            ensure!(after.cluster_ips.both().iter().all(|ip| rules.contains(&ip.to_string())));
+            Ok(())
+        });
+    }
     c.probe(&client, after.cluster_ip()).reaches(&[&far]);
     c.probe(&client, before.cluster_ip()).reaches(&[&near]);
 }

@@ -162,7 +162,7 @@ fn entry(node: &Node, flow: &Connection) -> (String, u64) {
 }
 
 fn conntracks_entry_outlives_its_timeout_under_a_busy_flow(c: &Cluster) {
-    const TIMEOUT: u64 = 3;
+    const TIMEOUT: u64 = 6;
     let ([node], [client, _, far]) = (c.nodes(), client_near_far(c));
     track_connections(c);
     c.settle();

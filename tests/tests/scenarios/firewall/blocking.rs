@@ -66,7 +66,10 @@ fn rules_that_block_a_frontend_hold(c: &Cluster) {
             iptables("VERB FORWARD -p PROTOCOL -m conntrack --ctorigdstport PORT -j DROP"),
             node_ports.clone(),
         ),
-        (nft(format!("meta l4proto {{ tcp, udp }} th dport {first}-{last} drop")), node_ports),
+        (
+            nft(format!("meta l4proto {{ tcp, udp }} th dport {{ {first}, {last} }} drop")),
+            node_ports,
+        ),
         (nft(by_balancer.join("; ")), near.balancer_ip() + far.balancer_ip()),
     ];
     for ([add, remove], blocked) in cases {

@@ -8,7 +8,7 @@ use nix::sys::signal::Signal;
 use sluice_tests::address::PODS;
 use sluice_tests::{
     Addresses, Answer, Cluster, Dial, Family, Host, Must, Network, Node, PATIENCE, Pod, Service,
-    eventually,
+    eventually, eventually_within,
 };
 use socket2::{Domain, Socket, Type};
 
@@ -30,11 +30,18 @@ pub fn all() -> Vec<Scenario> {
 /// Waits until the node's pin directory records the hooks of this many pod links.
 #[track_caller]
 fn await_hooked(node: &Node, links: usize) {
-    eventually(format_args!("{links} pod links are hooked"), || {
+    // The kernel attaches to one link at a time, and waits for a grace period each time.
+    eventually_within(3 * PATIENCE, format_args!("{links} pod links are hooked"), || {
+        let listed = node.ip("link show");
+        let exists = |index: &str| listed.contains(&format!("\n{index}: "));
         let names = fs::read_dir(node.agent.pin_dir().join("links"))?.flatten();
-        let hooks = names.filter(|entry| entry.file_name().to_string_lossy().ends_with("_pod"));
-        let hooks = hooks.count();
-        ensure!(hooks == 2 * links, "there are {hooks} hooks");
+        let names = names.map(|entry| entry.file_name().to_string_lossy().into_owned());
+        let hooks = Vec::from_iter(names.filter(|name| name.ends_with("_pod")));
+        ensure!(hooks.len() == 2 * links, "there are {} hooks", hooks.len());
+        ensure!(
+            hooks.iter().all(|name| name.split('-').next().is_some_and(exists)),
+            "a hook's link is gone"
+        );
         Ok(())
     });
 }

@@ -5,7 +5,7 @@ use std::io::Read;
 use std::net::UdpSocket;
 
 use sluice_tests::load::Flood;
-use sluice_tests::{Answer, Cluster, Dial, Family, Must, Options, Protocol, Proxy};
+use sluice_tests::{Answer, Cluster, Dial, Family, Must, Options, Protocol, Proxy, bind_patiently};
 
 use super::bystanders::repeated_syns;
 use super::listener::{Flow, Listener, PORT, assert_alive, paths};
@@ -75,7 +75,8 @@ fn a_socket_keeps_its_port_without_random_fully(c: &Cluster) {
         // The second port is in the host's ephemeral range, as most clients' are.
         for port in [20_000, 40_001] {
             let [kept, moved] = [&first, &second].map(|pod| {
-                let socket = pod.run(move || UdpSocket::bind((family.unspecified(), port)));
+                let socket = pod
+                    .run(move || bind_patiently(|| UdpSocket::bind((family.unspecified(), port))));
                 let socket = socket.must("binding");
                 peers.map(|peer| ask(&socket, peer).source)
             });
