@@ -41,6 +41,9 @@ pub struct Settings {
     /// What that file sets in vain, or may not mean.
     #[serde(skip)]
     pub config_warnings: Vec<String>,
+    /// The same for the flags.
+    #[serde(skip)]
+    pub flag_warnings: Vec<String>,
     pub cluster_cidrs: Vec<IpNet>,
     pub takeover: Takeover,
 
@@ -155,9 +158,11 @@ impl Settings {
             "--cleanup is kube-proxy's; run `sluice cleanup`"
         );
         let init_only = args.cluster.init_only == Some(true);
-        for flag in &args.ignored.0 {
-            tracing::info!("ignoring --{flag}, which means nothing to sluice");
-        }
+        let ignored = args.ignored.0.iter();
+        let mut flag_warnings = Vec::from_iter(
+            ignored.map(|flag| format!("ignoring --{flag}, which means nothing to sluice")),
+        );
+        flag_warnings.iter().for_each(|warning| tracing::info!("{warning}"));
         let names = args.cluster.hostname_override.take().into_iter().chain(node_name_env);
         args.cluster.hostname_override = names.into_iter().find(|name| !name.trim().is_empty());
         let config_warnings = kube_proxy::merge(&mut args)?;
@@ -179,7 +184,9 @@ impl Settings {
         }
         let non_masquerade_cidrs = joined(masq.non_masquerade_cidrs);
         for warning in non_masquerade_cidrs.iter().filter_map(masquerade::zero_address_warning) {
-            tracing::warn!("--non-masquerade-cidrs: {warning}");
+            let warning = format!("--non-masquerade-cidrs: {warning}");
+            tracing::warn!("{warning}");
+            flag_warnings.push(warning);
         }
         let listen = |given: Option<Listen>, default: Ipv4Addr, port| {
             given
@@ -194,6 +201,7 @@ impl Settings {
             source: cluster.source.resolve(),
             config: cluster.config,
             config_warnings,
+            flag_warnings,
             cluster_cidrs: joined(cluster.cluster_cidr),
             takeover: cluster.takeover,
 

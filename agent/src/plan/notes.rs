@@ -11,7 +11,7 @@ use sluice_ebpf::NoteText;
 
 use super::{engine::HandOffs, fast_path::FastPath};
 use crate::{
-    config::{Limits, NatEngine, ObjectSource, Settings, Takeover},
+    config::{AttachMode, Limits, NatEngine, ObjectSource, Settings, Takeover},
     host::{Role, Topology},
     model::{Balancer, Family},
 };
@@ -57,7 +57,11 @@ pub struct Notes {
     #[serde(default)]
     pub lacks_masquerade_file: bool,
     #[serde(default)]
-    pub config_warnings: Vec<String>,
+    pub ignored_settings: Vec<String>,
+    #[serde(default)]
+    pub masquerade_config: Option<PathBuf>,
+    #[serde(default)]
+    pub attach_mode: AttachMode,
     #[serde(default)]
     pub takeover: Takeover,
     /// The topology's, each as its reason and its message.
@@ -106,7 +110,13 @@ impl Notes {
             unmasqueraded: unmasqueraded.iter().map(|(&f, &why)| (f, why.into())).collect(),
             unread_masquerade_file: None,
             lacks_masquerade_file: false,
-            config_warnings: settings.config_warnings.clone(),
+            ignored_settings: (settings.config_warnings.iter())
+                .map(|warning| format!("--config: {warning}"))
+                .chain(settings.flag_warnings.iter().cloned())
+                .collect(),
+            masquerade_config: (settings.masquerade_config.as_ref())
+                .and_then(|path| std::path::absolute(path).ok()),
+            attach_mode: settings.attach_mode,
             takeover: settings.takeover,
             problems: Vec::new(),
             is_standing_by: false,
@@ -127,7 +137,7 @@ impl Notes {
             self.links.clear();
             self.routed_to_nodes.clear();
             self.problems.truncate(16);
-            self.config_warnings.truncate(16);
+            self.ignored_settings.truncate(16);
             fit(&self).unwrap_or_else(NoteText::zeroed)
         })
     }

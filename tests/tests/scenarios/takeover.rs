@@ -100,6 +100,13 @@ fn preflight_passes_a_plain_node_and_leaves_nothing_behind(c: &Cluster) {
         preflight(node, &[&format!("--config={}", config.display())], &["warning SettingIgnored"]);
     assert_mentions(&findings, "line 2: ipvs.scheduler has no effect");
 
+    fs::write(&config, "nonMasqueradeCIDR: [10.0.0.0/8]").unwrap();
+    let flags = ["--ipvs-scheduler=lc", &format!("--masquerade-config={}", config.display())];
+    let findings =
+        preflight(node, &flags, &["warning EgressAddressChanges", "warning SettingIgnored"]);
+    assert_mentions(&findings, "--ipvs-scheduler");
+    assert_mentions(&findings, "--masquerade-config: line 1");
+
     let output = node.output(sluice(node, "preflight", &["--cgroup-root=/nowhere"]));
     assert!(
         !output.status.success()
@@ -139,6 +146,9 @@ fn preflight_foresees_the_firewall_without_kube_proxys_rules(c: &Cluster) {
     node.sh(format!(
         "iptables-nft -t mangle -A PREROUTING -p tcp -s 192.0.2.0/24 --dport {port} -j DROP"
     ));
+    // Netfilter will not translate once kube-proxy's rules have gone.
+    preflight(node, &["--nat-engine=auto"], &["fault FirewallRuleBypassed"]);
+    node.enable_netfilter_nat();
     preflight(node, &["--nat-engine=auto"], &[]);
     preflight(node, &["--nat-engine=bpf"], &["fault FirewallRuleBypassed"]);
 
@@ -147,13 +157,22 @@ fn preflight_foresees_the_firewall_without_kube_proxys_rules(c: &Cluster) {
     preflight(node, &["--nat-engine=auto"], &["warning ConntrackHelper"]);
     node.sh(format!("iptables-nft -D {helper}"));
 
-    // Only kube-proxy's own rules admit outside clients here.
+    let limit = "FORWARD -m limit --limit 1/s -j LOG";
+    node.sh(format!("iptables-nft -I {limit}"));
+    preflight(node, &["--nat-engine=auto", "--fast-path=on"], &["warning FastPathSkipsRule"]);
+    node.sh(format!("iptables-nft -D {limit}"));
+
+    // Only kube-proxy's own rules admit outside clients here, and the replies to pods.
     node.sh(format!(
         "iptables-nft -A FORWARD -s {} -j ACCEPT; iptables-nft -P FORWARD DROP",
         PODS.v4
     ));
     c.probe(&c.outside, web.node_port(node)).answers();
-    let foreseen = preflight(node, &["--nat-engine=auto"], &["fault ForwardDropsServices"]);
+    let foreseen = preflight(
+        node,
+        &["--nat-engine=auto"],
+        &["fault ForwardDropsServices", "fault PodEgressDropped"],
+    );
 
     let agent = stand_by(node, &["--nat-engine=auto"]);
     let faults =
@@ -175,6 +194,12 @@ fn preflight_foresees_what_other_programs_will_see(c: &Cluster) {
     let [node] = c.nodes();
     let pod = c.pod("pod", node);
     let link = pod.link.as_ref().expect("a pod's link");
+    node.enable_netfilter_nat();
+    node.sh("tc qdisc add dev eth0 ingress");
+    let findings = preflight(node, &["--attach-mode=clsact"], &["fault LinkNotHooked"]);
+    assert_mentions(&findings, "eth0 could not be hooked");
+    node.sh("tc qdisc delete dev eth0 ingress");
+
     node.sh(format!("tc qdisc add dev {link} clsact; tc filter add dev {link} ingress pref 100 bpf bytecode '1,6 0 0 0'"));
     assert_mentions(&preflight(node, &["--nat-engine=auto"], &[]), &format!("{link} has "));
     preflight(node, &["--nat-engine=bpf"], &["warning ProgramSeesBackends"]);

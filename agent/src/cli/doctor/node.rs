@@ -12,10 +12,11 @@ use super::finding::{
 use crate::{
     cli::{bpf::count, view::View},
     config::{FastPathMode, NatEngine},
-    dataplane::flows,
+    dataplane::{flows, hooks::unhookable},
     host::{self, Facts, Topology},
     model::Family,
     plan::{self, engine::HandOff},
+    text::abridged,
 };
 
 const NEARLY_FULL_PERCENT: u64 = 90;
@@ -29,6 +30,17 @@ pub(super) fn check_dataplane(view: &View) -> Result<Vec<Finding>> {
 /// Whether the settings suit the kernel and the other software on the node.
 pub(super) fn check_fit(view: &View) -> Result<Vec<Finding>> {
     Ok([hand_off(view), fast_path(view), super::links::check(view, &topology(view)?)?].concat())
+}
+
+/// For an agent that has not tried yet.
+pub(super) fn check_hookable(view: &View) -> Result<Vec<Finding>> {
+    let devices = plan::node::device_kinds(&topology(view)?);
+    let (indexes, why) = unhookable(view.notes.attach_mode, &devices)?;
+    let names = Vec::from_iter(indexes.iter().map(|&index| view.kernel.link_name(index)));
+    let message = format!("{} could not be hooked: {why}", abridged(&names, 5, ", "));
+    Ok(Vec::from_iter(
+        (!names.is_empty()).then(|| Finding::from_message(Fault, "LinkNotHooked", &message)),
+    ))
 }
 
 pub(super) fn check_settings(view: &View) -> Result<Vec<Finding>> {

@@ -10,29 +10,38 @@ use super::{
         Finding,
         Severity::{Fault, Note, Warning},
     },
-    firewall, ipsec, node,
+    firewall, ipsec, node, traffic,
 };
-use crate::{cli::view::View, config::Takeover, host::netfilter::Rule, plan::engine::HandOff};
+use crate::{
+    cli::view::View,
+    config::{Takeover, masquerade},
+    host::netfilter::{Action, Rule},
+    plan::engine::HandOff,
+};
 
 /// For an agent that stands by. It leaves `view` with the rules that the node will keep.
 pub(super) fn check(view: &mut View) -> Result<Vec<Finding>> {
-    let before = egress::sample(view);
+    let (sources, stopped) = (egress::sample(view), traffic::check(view)?);
     view.rules.ip.retain(|rule| !is_replaced(rule));
-    if !view.rules.ip.iter().any(|rule| rule.base.is_some_and(|it| it.is_nat)) {
-        let hand_offs = view.notes.hand_offs.values_mut();
-        hand_offs.filter(|it| **it == HandOff::On).for_each(|it| *it = HandOff::Idle);
+    for (&family, hand_off) in &mut view.notes.hand_offs {
+        let is_nat = |rule: &Rule| {
+            rule.base.is_some_and(|it| it.is_nat) && rule.table.family.is_none_or(|it| it == family)
+        };
+        if *hand_off == HandOff::On && !view.rules.ip.iter().any(is_nat) {
+            *hand_off = HandOff::Idle;
+        }
     }
+    view.notes.fast_path.obstacle = view.rules.per_packet_rule();
     let mut findings = [
-        egress::compare(view, &before),
+        egress::compare(view, &sources),
+        newly_stopped(view, &stopped)?,
         node::check_fit(view)?,
+        node::check_hookable(view)?,
         firewall::check(view)?,
         ipsec::check(view),
+        ignored_settings(view),
     ]
     .concat();
-    let ignored = view.notes.config_warnings.iter();
-    findings.extend(ignored.map(|warning| {
-        Finding::from_message(Warning, "SettingIgnored", &format!("--config: {warning}"))
-    }));
     let state = match view.notes.takeover {
         Takeover::Auto => {
             "standing by: kube-proxy serves this node, and sluice takes over when it stops"
@@ -51,7 +60,35 @@ pub(super) fn check(view: &mut View) -> Result<Vec<Finding>> {
 
 /// Whether the rule is kube-proxy's or ip-masq-agent's.
 fn is_replaced(rule: &Rule) -> bool {
-    rule.is_kube_proxys() || rule.chain.starts_with("IP-MASQ") || rule.table.name == "ip-masq-agent"
+    let is_theirs = |chain: &str| {
+        ["IP-MASQ", "KUBE-POSTROUTING", "KUBE-MARK-MASQ"].iter().any(|it| chain.starts_with(it))
+    };
+    rule.is_kube_proxys()
+        || rule.table.name == "ip-masq-agent"
+        || is_theirs(&rule.chain)
+        || matches!(&rule.action, Action::Jump(chain) if is_theirs(chain))
+}
+
+/// The flows that only kube-proxy's rules let through.
+fn newly_stopped(view: &View, before: &[Finding]) -> Result<Vec<Finding>> {
+    let is_new = |finding: &Finding| {
+        finding.rule.is_some()
+            && !before.iter().any(|old| (&old.check, &old.rule) == (&finding.check, &finding.rule))
+    };
+    let new = traffic::check(view)?.into_iter().filter(is_new);
+    Ok(new.map(|finding| Finding { severity: Fault, ..finding }).collect())
+}
+
+fn ignored_settings(view: &View) -> Vec<Finding> {
+    // The agent itself reports a file that it cannot read.
+    let of_file = view
+        .notes
+        .masquerade_config
+        .iter()
+        .flat_map(|path| masquerade::warnings(path).unwrap_or_default());
+    let of_file = of_file.map(|warning| format!("--masquerade-config: {warning}"));
+    let all = view.notes.ignored_settings.iter().cloned().chain(of_file);
+    all.map(|warning| Finding::from_message(Warning, "SettingIgnored", &warning)).collect()
 }
 
 /// sluice holds its ports, so it is known by its process.

@@ -16,6 +16,7 @@ use anyhow::{Context, Result, bail};
 
 use super::{
     SOCKET_PROGRAMS, TcHook,
+    clsact::{Clsact, HAS_INGRESS_QDISC},
     foreign::{self, Survey},
     records::{Attachment, Records},
 };
@@ -24,6 +25,8 @@ use crate::{
     dataplane::{PinDir, Programs, sys},
     model::DeviceKind,
 };
+
+const NO_TCX: &str = "this kernel has no TCX, which came with Linux 6.6; use --attach-mode auto";
 
 /// Other software may insist on running first too. Taking turns with it must not keep a CPU busy.
 const BETWEEN_MOVES: Duration = Duration::from_secs(1);
@@ -261,9 +264,7 @@ impl Hooks {
                 // A kernel without TCX does not know the attach type.
                 Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
                     if mode == AttachMode::Tcx {
-                        bail!(
-                            "this kernel has no TCX, which came with Linux 6.6; use --attach-mode auto"
-                        );
+                        bail!(NO_TCX);
                     }
                     tracing::info!("this kernel has no TCX; attaching with clsact");
                     self.mode = AttachMode::Clsact;
@@ -285,4 +286,21 @@ fn swap_link(link: BorrowedFd<'_>, program: BorrowedFd<'_>) -> io::Result<()> {
         return Ok(());
     }
     sys::update_link(link, program)
+}
+
+/// Those of `devices` that could not be hooked in this `mode`, and why. It changes nothing.
+pub fn unhookable(
+    mode: AttachMode,
+    devices: &BTreeMap<u32, DeviceKind>,
+) -> io::Result<(Vec<u32>, &'static str)> {
+    let mut hooks = devices.iter().flat_map(|(&index, &kind)| TcHook::both(index, kind));
+    let has_tcx = hooks.any(|hook| sys::programs_at(hook.ifindex, hook.tcx_attach_type()).is_ok());
+    let mut indexes = Vec::from_iter(devices.keys().copied());
+    if mode == AttachMode::Tcx && !has_tcx {
+        return Ok((indexes, NO_TCX));
+    }
+    let (uses_clsact, taken) =
+        (mode == AttachMode::Clsact || !has_tcx, Clsact::open()?.devices_with_ingress_qdisc()?);
+    indexes.retain(|index| uses_clsact && taken.contains(index));
+    Ok((indexes, HAS_INGRESS_QDISC))
 }

@@ -93,6 +93,9 @@ impl fmt::Display for Filter {
     }
 }
 
+pub const HAS_INGRESS_QDISC: &str =
+    "the device has an ingress qdisc, which rules out clsact; remove it, or use Linux 6.6 or later";
+
 pub struct Clsact(Netlink);
 
 impl Clsact {
@@ -133,18 +136,21 @@ impl Clsact {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             added => return added.map(|()| true),
         }
-        // An `ingress` qdisc would accept our egress filter too, and run it at ingress.
-        let mut is_ingress = false;
-        self.dump(RTM_GETQDISC, Header::qdisc(ifindex), |qdisc, attributes| {
-            is_ingress |= qdisc.ifindex == ifindex
-                && find_attribute(attributes, TCA_KIND) == Some(b"ingress\0");
-        })?;
-        if is_ingress {
-            return Err(io::Error::other(
-                "the device has an ingress qdisc, which rules out clsact; remove it, or use Linux 6.6 or later",
-            ));
+        if self.devices_with_ingress_qdisc()?.contains(&ifindex) {
+            return Err(io::Error::other(HAS_INGRESS_QDISC));
         }
         Ok(false)
+    }
+
+    /// Such a qdisc would accept our egress filter too, and run it at ingress.
+    pub fn devices_with_ingress_qdisc(&mut self) -> io::Result<BTreeSet<u32>> {
+        let mut devices = BTreeSet::new();
+        self.dump(RTM_GETQDISC, bytemuck::Zeroable::zeroed(), |qdisc, attributes| {
+            if find_attribute(attributes, TCA_KIND) == Some(b"ingress\0") {
+                devices.insert(qdisc.ifindex);
+            }
+        })?;
+        Ok(devices)
     }
 
     /// The devices whose packets wait in a qdisc on their way out.

@@ -6,7 +6,7 @@ mod foreign;
 mod hook;
 mod records;
 
-pub use attach::Hooks;
+pub use attach::{Hooks, unhookable};
 pub use foreign::{ForeignProgram, Survey};
 pub use hook::{SOCKET_PROGRAMS, TcHook};
 pub use records::{

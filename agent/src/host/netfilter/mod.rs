@@ -34,6 +34,13 @@ pub struct Rules {
     pub link_layer: Vec<Rule>,
 }
 
+impl Rules {
+    /// Like [`per_packet_rule`], of these rules.
+    pub fn per_packet_rule(&self) -> Option<String> {
+        per_packet_rule_among(&[&self.ip[..], &self.link_layer].concat())
+    }
+}
+
 pub fn read() -> Result<Rules> {
     let mut rules = read_all()?;
     ipset::fill_in(&mut rules);
@@ -50,17 +57,20 @@ pub fn unread_ebtables_table() -> Option<&'static str> {
 
 /// Says which rule needs to see every packet of a forwarded connection, if there is one.
 pub fn per_packet_rule() -> Result<Option<String>> {
+    Ok(per_packet_rule_among(&read_all()?))
+}
+
+fn per_packet_rule_among(rules: &[Rule]) -> Option<String> {
     if let Some(table) = unread_ebtables_table() {
-        return Ok(Some(format!(
+        return Some(format!(
             "ebtables-legacy's {table} table is loaded, and sluice cannot read it"
-        )));
+        ));
     }
-    let rules = read_all()?;
-    Ok(forwarding::per_packet_rule(&rules).map(|(rule, part)| {
+    forwarding::per_packet_rule(rules).map(|(rule, part)| {
         format!(
             "the {part} in this rule is not known to treat a connection's packets alike: {rule}"
         )
-    }))
+    })
 }
 
 /// A number that changes whenever the rules do. `None` while iptables-legacy is in use, which has no such thing.

@@ -40,7 +40,7 @@ pub fn moves_to_sluice_and_back_under_load(c: &Cluster) {
         load.is_unharmed_by("cleaning that node");
 
         // The other node goes back as a whole cluster does: kube-proxy starts beside the agent.
-        k.kubectl("label node node-2 sluice.io/active-");
+        k.sh(manual::migration("Let kube-proxy run on every node again"));
         wait_until(node2, "has kube-proxy's rules", || has_kube_proxys_rules(node2));
         k.sh(manual::install("Removing"));
         assert!(!has_pins(k, node2));
