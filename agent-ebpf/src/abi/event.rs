@@ -106,7 +106,7 @@ events! {
     }
     Notice {
         MeterLost = "meter_lost", "A packet or a connection was not measured, because too many backends are busy.";
-        TunnelFallback = "tunnel_fallback", "A flow that should keep its client's address got an SNAT, because the backend's node has answered no probe.";
+        TunnelFallback = "tunnel_fallback", "A flow that should keep its client's address got an SNAT, because the backend's node is unknown or has answered no probe.";
         BackendEjected = "backend_ejected", "A backend was left out for a while, because its handshakes fail.";
         LoadLost = "load_lost", "A connection was not counted for its backend, because too many backends are watched.";
     }

@@ -133,6 +133,20 @@ impl View {
         Routing::new(&self.kernel).lookup(None, addr).first()?.device
     }
 
+    /// The link that has the node's address, by which outside clients and the tunnel's packets come in.
+    pub fn node_link(&self, family: Family) -> Option<u32> {
+        let node = self.node_address(family)?;
+        self.kernel.all_addresses().find(|(_, own)| own.addr == node).map(|(link, _)| link)
+    }
+
+    pub fn node_address(&self, family: Family) -> Option<IpAddr> {
+        self.notes
+            .node_addresses
+            .iter()
+            .map(|(addr, _)| *addr)
+            .find(|&addr| Family::of(addr) == family)
+    }
+
     pub fn is_in_pod_range(&self, addr: IpAddr) -> bool {
         let nodes = self.cluster().into_iter().flat_map(|cluster| cluster.nodes.values());
         let mut ranges = (self.notes.cluster_cidrs.iter().chain(&self.notes.routed_to_nodes))

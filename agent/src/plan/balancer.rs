@@ -44,7 +44,7 @@ pub fn of_flags(flags: Balancing) -> Balancer {
 
 /// The tunnel's far end for a remote endpoint.
 pub(super) fn node_address(cluster: &Cluster, endpoint: &Endpoint) -> Option<IpAddr> {
-    let node = cluster.node(endpoint.node).filter(|_| !endpoint.local)?;
+    let node = cluster.node(endpoint.node)?;
     let mut addresses = node.internal_ips.iter().chain(&node.external_ips).copied();
     addresses.find(|&addr| Family::of(addr) == Family::of(endpoint.addr))
 }

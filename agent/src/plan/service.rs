@@ -250,7 +250,7 @@ impl Planner<'_> {
         let (wanted, policy) = (self.balancer, self.service.external_policy);
         let balancing = |kind| balancer::flags(wanted, kind, port.protocol, policy);
         let forwards = keys.iter().any(|&(_, kind)| balancing(kind).contains(Balancing::FORWARD));
-        let mut members = Vec::with_capacity(backends.len());
+        let (mut members, mut has_stray) = (Vec::with_capacity(backends.len()), false);
         self.rows.members.reserve(backends.len());
         self.rows.targets.reserve(backends.len());
         for backend in backends.iter().filter(|backend| backend.membership != Membership::empty()) {
@@ -263,9 +263,19 @@ impl Planner<'_> {
                 .targets
                 .push((endpoint, Exposure::INTERNAL | Exposure::EXTERNAL.when(is_exposed)));
             members.push((endpoint, backend.membership));
-            if forwards && let Some(node) = balancer::node_address(self.cluster, backend.endpoint) {
-                self.rows.backend_nodes.push((endpoint.addr, node.into()));
+            if forwards && !backend.endpoint.local {
+                match balancer::node_address(self.cluster, backend.endpoint) {
+                    Some(node) => self.rows.backend_nodes.push((endpoint.addr, node.into())),
+                    None => has_stray = true,
+                }
             }
+        }
+        if has_stray {
+            let message = format!(
+                "some {family} endpoints are on no Node that has an {family} address, so they do not see their clients' \
+                 addresses; make each endpoint's nodeName a Node's name, or use forwarding snat"
+            );
+            self.complaints.push(("BackendNodeUnknown", message));
         }
 
         let mut has_tables = wanted.algorithm == Algorithm::Maglev;

@@ -338,5 +338,13 @@ fn a_hosts_packet_without_a_route_is_found(c: &Cluster) {
     let process = c.process_outside_cgroup(node);
     node.ip(format!("route add unreachable {}", c.outside.addresses.v4));
     c.probe(&process, web.cluster_ip().family(Family::V4)).fails();
-    assert_mentions(&findings(node), "HostPacketsNotRouted");
+    finds(node, &["note HostPacketsNotRouted"]);
+    let script = format!(
+        "for _ in $(seq 300); do echo > /dev/udp/{}/80; sleep 0.1; done",
+        web.cluster_ips.v4
+    );
+    let mut sender = tools::command("bash");
+    sender.args(["-c", &script]);
+    let _sender = process.spawn(sender);
+    finds(node, &["warning HostPacketsNotRouted"]);
 }

@@ -14,7 +14,8 @@ use crate::{
 pub fn opened(packet: &Packet) {
     let meter = MemberKey { port: packet.record.port, backend: packet.record.after.destination() };
     count_opened(&meter, false);
-    if packet.tuple().proto == Proto::TCP {
+    // A connection that is taken over from another node has no handshake.
+    if packet.tuple().proto == Proto::TCP && packet.opens() {
         let handshake = Handshake { meter, began: kernel::nanoseconds() };
         let _ = maps::handshakes.put(&packet.flow.key.0, &handshake);
     }

@@ -2,8 +2,8 @@
 //! which node the last one came through.
 
 use sluice_ebpf::{
-    Balancing, Direction, Endpoint, Event, Flow, FlowFlags, FlowKind, Life, Proto, TunnelFlags,
-    TunnelKind, policy::tunnel as policy,
+    Balancing, Direction, Endpoint, Event, Flow, FlowFlags, FlowKind, Life, PortId, Proto,
+    TunnelFlags, TunnelKind, policy::tunnel as policy,
 };
 
 use super::{
@@ -87,7 +87,10 @@ checked_once! {
         packet.record.ifindex = skb.ifindex();
         let (config, tuple) = (maps::settings().ok_or(Event::NoMemory)?, &packet.record.before);
         (packet.endpoint, packet.tunnel.backend.proto) = (tuple.destination(), tuple.proto);
-        policy::admit(Maps, config, (&tuple.src, &packet.endpoint), &packet.tunnel.backend, &mut packet.frontend)
+        packet.frontend.port = PortId(0);
+        let admitted = policy::admit(Maps, config, (&tuple.src, &packet.endpoint), &packet.tunnel.backend, &mut packet.frontend);
+        packet.record.port = packet.frontend.port;
+        admitted
     }
 }
 
@@ -101,7 +104,6 @@ checked_once! {
         packet.flow.flags |= FlowFlags::TUNNEL_END;
         // The node that chose the backend counts it.
         packet.frontend.balancing -= Balancing::WATCHED;
-        packet.record.port = packet.frontend.port;
         (packet.record.after.dst, packet.record.after.dport) = (packet.tunnel.backend.addr, packet.tunnel.backend.port);
         Ok(())
     }

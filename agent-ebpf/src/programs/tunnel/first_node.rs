@@ -57,8 +57,8 @@ checked_once! {
                 packet.flow.flags |= FlowFlags::TUNNEL_END;
                 Err(Event::NoRoute)
             }
-            Way::ClientInCluster | Way::NoNode => Err(Event::NoRoute),
-            Way::Unanswered => Err(Event::TunnelFallback),
+            Way::ClientInCluster => Err(Event::NoRoute),
+            Way::NoNode | Way::Unanswered => Err(Event::TunnelFallback),
         }
     }
 }

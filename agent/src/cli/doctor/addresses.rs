@@ -1,8 +1,8 @@
-//! Checks of the Service addresses that other software uses too, and of packets to them that had no route onward.
+//! Checks of the Service addresses that other software uses too.
 
 use std::io;
 
-use sluice_ebpf::{DestinationClass, Event, FrontendFlags, Ticks};
+use sluice_ebpf::{DestinationClass, FrontendFlags, Ticks};
 
 use super::finding::{Finding, Severity::Warning};
 use crate::{
@@ -14,8 +14,6 @@ use crate::{
 pub(super) fn check(view: &View) -> io::Result<Vec<Finding>> {
     let mut findings = unserved_exemptions(view)?;
     findings.extend(unallocated(view)?);
-    findings.extend(unrouted(view)?);
-    findings.extend(unrouted_in_tunnel(view)?);
     Ok(findings)
 }
 
@@ -72,32 +70,4 @@ fn unserved_exemptions(view: &View) -> io::Result<Vec<Finding>> {
         ));
     }
     Ok(findings)
-}
-
-fn unrouted(view: &View) -> io::Result<Option<Finding>> {
-    let dropped = view.state.maps.count(Event::NoRoute)?;
-    Ok((dropped > 0).then(|| {
-        Finding::new(
-            Warning,
-            "HostPacketsNotRouted",
-            format!(
-                "{dropped} packets that a tunnel or another sender past the socket hooks sent to a Service had no route \
-                 to their backend"
-            ),
-            "`sluice trace --drops` shows the backends; add routes to them that depend on no mark, and leave \
-             forwarding on for lo",
-        )
-    }))
-}
-
-fn unrouted_in_tunnel(view: &View) -> io::Result<Option<Finding>> {
-    let dropped = view.state.maps.count(Event::TunnelNoRoute)?;
-    Ok((dropped > 0).then(|| {
-        Finding::new(
-            Warning,
-            "TunnelPacketsNotRouted",
-            format!("{dropped} packets of Services that use the tunnel had no route to the other node or to their client"),
-            "`sluice trace --drops` shows the packets; add routes that depend on no mark",
-        )
-    }))
 }

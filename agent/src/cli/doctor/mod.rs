@@ -11,6 +11,7 @@ mod routes;
 mod services;
 mod takeover;
 mod traffic;
+mod unrouted;
 
 use std::{
     io::{self, Write},
@@ -78,6 +79,7 @@ fn examine(common: &Common, cluster: &ClusterArgs) -> Result<Vec<Finding>> {
         findings.extend(addresses::check(&view)?);
         findings.extend(services::check_local_policies(&view)?);
         findings.extend(routes::check(&view)?);
+        findings.extend(unrouted::check(&view)?);
         findings.extend(traffic::check(&view)?);
         findings.extend(firewall::check(&view)?);
         findings.extend(ipsec::check(&view));

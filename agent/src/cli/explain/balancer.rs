@@ -12,7 +12,7 @@ use super::{
     inquiry::Inquiry,
     report::{Explanation, Outcome, Path, Verdict},
 };
-use crate::text::abridged;
+use crate::{host::forwarding, model::Family, text::abridged};
 
 impl Inquiry<'_> {
     /// Says how one of `backends` is chosen.
@@ -108,7 +108,7 @@ impl Inquiry<'_> {
             true => "replies come back that way",
             false => "replies go straight to the client",
         };
-        Outcome {
+        let mut outcome = Outcome {
             destination: Some(backend.socket_addr()),
             link: view.link_to(peer).map(|link| view.kernel.link_name(link).into()),
             source: Some(client),
@@ -119,7 +119,20 @@ impl Inquiry<'_> {
                 Verdict::Delivered,
                 format!("it takes the tunnel to {peer}, which answers probes, and {replies}"),
             )
+        };
+        if forwarding::is_off(Family::of(peer), "lo") {
+            outcome.meet(
+                Verdict::Dropped,
+                "forwarding is off for lo, so the programs find no route for the tunnel",
+            );
         }
+        if !view.state.agent_is_running().unwrap_or(false) {
+            outcome.meet(
+                Verdict::Unknown,
+                format!("it takes the tunnel to {peer}, which no agent is probing"),
+            );
+        }
+        outcome
     }
 
     /// What only the network can tell.

@@ -40,7 +40,8 @@ pub struct Client {
 }
 
 impl Client {
-    pub fn identify(view: &View, from: &str, to: IpAddr) -> Result<Self> {
+    /// The packets of a client that `is_forwarded` come from another node, whatever the route back.
+    pub fn identify(view: &View, from: &str, to: IpAddr, is_forwarded: bool) -> Result<Self> {
         let host = |address| Self {
             origin: Origin::Host,
             address,
@@ -66,7 +67,9 @@ impl Client {
             return Ok(host(Some(address)));
         }
         let pod = view.local_pods().find(|(_, pod)| pod.ips.contains(&address));
-        let link = view.link_to(address).with_context(|| {
+        let link =
+            view.node_link(family).filter(|_| is_forwarded).or_else(|| view.link_to(address));
+        let link = link.with_context(|| {
             format!("this node has no route to {address}, so it could not answer; is that pod running here?")
         })?;
         let origin = match view.state.maps.links.get(&link)?.unwrap_or_default().role {

@@ -53,7 +53,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let view = View::take(&args.common, &args.cluster)?;
     let protocol = args.udp.then_some(Proto::UDP).or(args.sctp.then_some(Proto::SCTP));
-    let (client, to) = args.to.resolve(&view, args.from.trim(), protocol)?;
+    let (client, to) =
+        args.to.resolve(&view, args.from.trim(), protocol, args.forwarded_to.is_some())?;
     let inquiry = Inquiry {
         view: &view,
         maps: Reader::new(&view.state.maps),

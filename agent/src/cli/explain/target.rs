@@ -44,11 +44,12 @@ impl Target {
         view: &View,
         from: &str,
         protocol: Option<Proto>,
+        is_forwarded: bool,
     ) -> Result<(Client, Endpoint)> {
         let (name, port) = match self {
             Self::Address(to) => {
                 let dialled = Endpoint::from_socket_addr(*to, protocol.unwrap_or(Proto::TCP));
-                return Ok((Client::identify(view, from, to.ip())?, dialled));
+                return Ok((Client::identify(view, from, to.ip(), is_forwarded)?, dialled));
             }
             Self::Service { name, port } => (name, port),
         };
@@ -81,7 +82,7 @@ impl Target {
             bail!("{name} has no such port; it has {all}")
         };
 
-        let client = Client::identify(view, from, cluster_ip.addr.ip())?;
+        let client = Client::identify(view, from, cluster_ip.addr.ip(), is_forwarded)?;
         let is_outside = client.origin == Origin::External
             && client.address.is_some_and(|it| !view.is_in_pod_range(it));
         let public =

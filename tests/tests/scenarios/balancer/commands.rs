@@ -1,11 +1,13 @@
 //! What `explain`, `trace`, `flows` and `doctor` say of the tunnel.
 
 use anyhow::ensure;
-use sluice_tests::{Cluster, Family, Protocol, Setup, eventually, json};
+use sluice_tests::{Cidrs, Cluster, Family, Network, Protocol, Setup, eventually, json};
 
 use super::{forwarded, json_of, wait_for_tunnel};
-use crate::doctor::findings;
-use crate::runner::{Scenario, scenario};
+use crate::common::expect_problem;
+use crate::doctor::{assert_mentions, findings, finds};
+use crate::packet_path::metric;
+use crate::runner::{Need, Scenario, scenario};
 
 pub fn all() -> Vec<Scenario> {
     vec![
@@ -13,6 +15,9 @@ pub fn all() -> Vec<Scenario> {
             .setup(Setup::with_netfilter_nat)
             .once(),
         scenario(doctor_reports_replies_that_have_no_route).once(),
+        scenario(a_backends_node_that_cannot_serve_the_client_is_found).on(&[Network::Routed]),
+        scenario(a_backend_on_no_node_is_reported).once().needs(Need::ApiServer),
+        scenario(a_refusal_is_traced_under_its_service).once(),
         scenario(explain_says_how_a_backend_is_picked).once(),
         scenario(cleanup_says_that_tunnelled_connections_are_cut)
             .setup(Setup::with_netfilter_nat)
@@ -127,4 +132,66 @@ fn doctor_reports_replies_that_have_no_route(c: &Cluster) {
     c.probe(&c.outside, web.balancer_ip().family(Family::V4)).is_dropped();
     let checks = Vec::from_iter(findings(node1).into_iter().map(|mut it| it["check"].take()));
     assert_eq!(checks, ["TunnelPacketsNotRouted"]);
+}
+
+fn a_backends_node_that_cannot_serve_the_client_is_found(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let web = c.apply(forwarded("tunnel", &[&far]));
+    wait_for_tunnel(c, node1);
+    let dial = web.balancer_ip().dial(Family::V4, Protocol::Tcp);
+    let question = format!("explain --from {} --to {}", c.outside.addresses.v4, dial.address);
+    let onward = format!("{question} --forwarded-to {}:8080", far.addresses.v4);
+    let verdict =
+        |node, question: &str| json_of(node, question)[0]["outcomes"][0]["verdict"].take();
+    let fails = |expected: &str, fix| {
+        c.probe(&c.outside, dial).is_dropped();
+        assert_eq!(verdict(node2, &onward), expected);
+        assert_mentions(&finds(node2, &["warning TunnelClientsNotRouted"]), fix);
+    };
+    node2.ip("route delete default");
+    fails("unreachable", "add a default route");
+
+    let public = Cidrs::new([192, 0, 2, 0], 24, [0x192, 0], 64);
+    let [own, router] = [2, 1].map(|host| public.on_link(public.host(host)));
+    node2.wire(("eth1", own), &c.host("router", public.host(1)), ("eth0", router));
+    node2.ip(format!("route add default via {}", public.host(1).v4));
+    node2.sysctl("ipv4/conf/eth0/rp_filter", 1);
+    fails("dropped", "rp_filter of eth0");
+    node2.sysctl("ipv4/conf/eth0/rp_filter", 2);
+    c.probe(&c.outside, dial).seen_as(&c.outside).reaches(&[&far]);
+    finds(node2, &[]);
+
+    node1.sysctl("ipv4/conf/lo/forwarding", 0);
+    c.probe(&c.outside, dial).is_dropped();
+    assert_eq!(verdict(node1, &question), "dropped");
+    node1.sysctl("ipv4/conf/lo/forwarding", 1);
+    node1.agent.kill();
+    assert_eq!(verdict(node1, &question), "unknown");
+}
+
+fn a_backend_on_no_node_is_reported(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let far = c.pod("far", node2);
+    let endpoint = far.endpoint().patch(json!({"nodeName": "node2.ec2.internal"}));
+    let web = c.apply(forwarded("direct", &[]).endpoints([endpoint]));
+    c.probe(&c.outside, web.balancer_ip()).seen_as_any_address_of(node1).reaches(&[&far]);
+    assert!(metric(node1, "dataplane_events_total", "tunnel_fallback") > 0);
+    expect_problem(c, "direct", "BackendNodeUnknown");
+    assert_mentions(&findings(node1), "BackendNodeUnknown");
+}
+
+fn a_refusal_is_traced_under_its_service(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let [old, new] = ["old", "new"].map(|name| c.pod(name, node2));
+    let web = c.apply(forwarded("direct", &[&old]));
+    wait_for_tunnel(c, node1);
+    node2.agent.stop();
+    let web = c.apply(web.backends(&[&new]));
+    let trace = node2.spawn(node2.agent.cli_command(&["trace", "--service", "test/direct"]));
+    eventually("the backend's node traces the refusal", || {
+        c.probe(&c.outside, web.balancer_ip().dial(Family::V4, Protocol::Udp)).is_dropped();
+        ensure!(trace.log().contains("tunnel_refused"), trace.log());
+        Ok(())
+    });
 }

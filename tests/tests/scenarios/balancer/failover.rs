@@ -3,10 +3,11 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use anyhow::ensure;
 use sluice_tests::address::VIRTUAL;
 use sluice_tests::{
     Cluster, Connection, Dial, Family, Host, Must, Node, Options, PATIENCE, Port, Protocol, Proxy,
-    Service, Setup,
+    Service, Setup, eventually,
 };
 
 use super::{MODES, forwarded, json_of, wait_for_tunnel};
@@ -19,6 +20,9 @@ pub fn all() -> Vec<Scenario> {
             .setup(|s: Setup| s.nodes(3).with_netfilter_nat()),
         scenario(a_server_that_speaks_first_outlives_the_first_node)
             .setup(|s: Setup| s.nodes(3))
+            .once(),
+        scenario(a_connection_that_is_taken_over_awaits_no_handshake)
+            .setup(|s: Setup| s.nodes(3).flag("--per-service-metrics"))
             .once(),
         scenario(kube_proxys_connections_are_not_taken_for_another_nodes)
             .setup(|s: Setup| s.proxy_on(1, Some(Proxy::Nftables)))
@@ -112,6 +116,26 @@ fn a_server_that_speaks_first_outlives_the_first_node(c: &Cluster) {
         client.read_to_string(&mut text).must("reading to the end");
         assert_eq!(text, "news");
     }
+}
+
+/// The meters count a handshake that gets no answer as a failed connection.
+fn a_connection_that_is_taken_over_awaits_no_handshake(c: &Cluster) {
+    let [node1, node2, node3] = c.nodes();
+    let far = c.pod("far", node3);
+    let web = c.apply(maglev("direct", &[&far]));
+    [node1, node2].into_iter().for_each(|node| wait_for_tunnel(c, node));
+    let mut held =
+        Vec::from_iter(web.balancer_ip().tcp().into_iter().map(|dial| c.outside.connect(dial)));
+    announce(c, &[node2]);
+    all_answer(&mut held);
+    let series =
+        |name| node2.agent.metric(&format!("sluice_service_{name}_total{{service=\"test/direct"));
+    let awaited = node2.agent.cli(&["bpf", "map", "dump", "handshakes"]);
+    assert!(!awaited.contains(&far.addresses.v4.to_string()), "{awaited}");
+    eventually("the new first node has counted both", || {
+        ensure!(series("connections")? == 2.0 && series("failed_connections")? == 0.0);
+        Ok(())
+    });
 }
 
 fn kube_proxys_connections_are_not_taken_for_another_nodes(c: &Cluster) {

@@ -89,6 +89,8 @@ fn only_the_backends_node_filters(c: &Cluster) {
             .reaches(&[&far, &hosted]);
         c.probe(&stranger, web.node_port(node1).tcp()).is_dropped();
     }
+    let findings = crate::doctor::findings(node1);
+    assert!(findings.iter().all(|it| it["check"] != "ForwardDropsServices"), "{findings:?}");
 }
 
 /// A match for what `node` sends from an address that is not its own.

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, io, net::IpAddr};
 
 use ipnet::IpNet;
-use sluice_ebpf::{Endpoint, FrontendFlags, Proto};
+use sluice_ebpf::{Balancing, Endpoint, FrontendFlags, Proto};
 
 use super::super::finding::{Finding, Severity::Fault};
 use crate::{
@@ -40,14 +40,16 @@ impl<'a> DefaultDeny<'a> {
 
     /// A client that comes in by the link that has the node's address.
     fn client(&self, family: Family) -> Option<(IpAddr, Side<'_>)> {
-        let View { notes, kernel, .. } = self.view;
-        let &(node, _) =
-            notes.node_addresses.iter().find(|(addr, _)| Family::of(*addr) == family)?;
-        let (link, _) = kernel.all_addresses().find(|(_, own)| own.addr == node)?;
+        let (node, link) = (self.view.node_address(family)?, self.view.node_link(family)?);
         let address = Address::AnyExcept(&self.not_clients);
         Some((
             node,
-            Side { address, port: None, link: Some(kernel.link_name(link)), is_own_link: false },
+            Side {
+                address,
+                port: None,
+                link: Some(self.view.kernel.link_name(link)),
+                is_own_link: false,
+            },
         ))
     }
 
@@ -94,8 +96,12 @@ impl<'a> DefaultDeny<'a> {
             frontends.iter().step_by(frontends.len().div_ceil(MOST_SAMPLES).max(1))
         {
             let backends = state.backends(&frontend.external)?;
+            let takes_tunnel = |backend: &Endpoint| {
+                frontend.balancing.contains(Balancing::FORWARD)
+                    && matches!(state.maps.backend_nodes.get(&backend.addr), Ok(Some(_)))
+            };
             let Some(backend) =
-                backends.iter().find(|backend| !self.view.is_hosts(backend.addr.ip()))
+                backends.iter().find(|it| !self.view.is_hosts(it.addr.ip()) && !takes_tunnel(it))
             else {
                 continue;
             };
