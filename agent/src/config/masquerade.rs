@@ -60,12 +60,12 @@ pub fn load(path: &Path, flags: Flags) -> Result<MasqueradeFile> {
     Ok(file)
 }
 
-/// Returns the warnings too.
 pub fn warnings(path: &Path) -> Result<Vec<String>> {
     let text = yaml::read(path, CONFIG_MIB)?.unwrap_or_default();
     Ok(parse_file(&text, Flags::default())?.1)
 }
 
+/// Returns the warnings too.
 pub fn parse_file(text: &str, flags: Flags) -> Result<(MasqueradeFile, Vec<String>)> {
     let mut documents = yaml::parse::<Mapping<Document>>(text)?;
     ensure!(documents.len() <= 1, "the file holds several documents; keep one");

@@ -23,7 +23,7 @@ use super::{
 use crate::{
     model::Cluster,
     model::{
-        Algorithm, Balancer, Family, Kind, Name, Problem, Protocol, Service, ServicePort,
+        Algorithm, Balancer, Family, Kind, Name, NodeId, Problem, Protocol, Service, ServicePort,
         TrafficPolicy,
     },
 };
@@ -266,14 +266,15 @@ impl Planner<'_> {
             if forwards && !backend.endpoint.local {
                 match balancer::node_address(self.cluster, backend.endpoint) {
                     Some(node) => self.rows.backend_nodes.push((endpoint.addr, node.into())),
-                    None => has_stray = true,
+                    // One without a nodeName is outside the cluster.
+                    None => has_stray |= backend.endpoint.node != NodeId::of(""),
                 }
             }
         }
         if has_stray {
             let message = format!(
                 "some {family} endpoints are on no Node that has an {family} address, so they do not see their clients' \
-                 addresses; make each endpoint's nodeName a Node's name, or use forwarding snat"
+                 addresses; make each endpoint's nodeName a Node's name"
             );
             self.complaints.push(("BackendNodeUnknown", message));
         }

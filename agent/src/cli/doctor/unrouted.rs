@@ -80,7 +80,9 @@ fn unanswerable_clients(view: &View) -> io::Result<Vec<Finding>> {
         };
         let Some(obstacle) = stack.follow(&flow)?.obstacle else { continue };
         let fix = match obstacle.kind {
-            _ if view.link_to(elsewhere(family)).is_none() => {
+            Kind::NoRoute(_) | Kind::ReversePath(..)
+                if view.link_to(elsewhere(family)).is_none() =>
+            {
                 "unless its clients have routes here, add a default route or use forwarding snat"
                     .into()
             }

@@ -89,8 +89,15 @@ fn only_the_backends_node_filters(c: &Cluster) {
             .reaches(&[&far, &hosted]);
         c.probe(&stranger, web.node_port(node1).tcp()).is_dropped();
     }
-    let findings = crate::doctor::findings(node1);
-    assert!(findings.iter().all(|it| it["check"] != "ForwardDropsServices"), "{findings:?}");
+    let is_blamed =
+        || crate::doctor::findings(node1).iter().any(|it| it["check"] == "ForwardDropsServices");
+    assert!(!is_blamed());
+    node2.agent.stop();
+    node2.agent.cli(&["cleanup"]);
+    eventually("doctor sees that flows get an SNAT and meet the rule", || {
+        ensure!(is_blamed());
+        Ok(())
+    });
 }
 
 /// A match for what `node` sends from an address that is not its own.

@@ -97,8 +97,15 @@ impl<'a> DefaultDeny<'a> {
         {
             let backends = state.backends(&frontend.external)?;
             let takes_tunnel = |backend: &Endpoint| {
+                let peer = || {
+                    state
+                        .maps
+                        .tunnel_peers
+                        .get(&state.maps.backend_nodes.get(&backend.addr).ok()??)
+                        .ok()?
+                };
                 frontend.balancing.contains(Balancing::FORWARD)
-                    && matches!(state.maps.backend_nodes.get(&backend.addr), Ok(Some(_)))
+                    && peer().is_some_and(|peer| peer.answers != 0)
             };
             let Some(backend) =
                 backends.iter().find(|it| !self.view.is_hosts(it.addr.ip()) && !takes_tunnel(it))
