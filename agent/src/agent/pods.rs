@@ -113,7 +113,11 @@ fn write_cni_config(dir: &Path, node: &Node, mtu: u32) -> Option<(&'static str, 
             tracing::info!("wrote the CNI configuration into {}", dir.display())
         }
         Ok(Outcome::Unchanged) => {}
-        Ok(Outcome::NoPodCidr) => return None,
+        Ok(Outcome::NoPodCidr) => {
+            let message = "the Node has no podCIDR to give pods addresses from; run the controller manager with \
+                           --allocate-node-cidrs and --cluster-cidr";
+            return Some(("CNIConfigNotWritten", message.into()));
+        }
         Err(error) => return Some(("CNIConfigNotWritten", format!("{error:#}"))),
     }
     let other = host::cni::shadowed_by(dir)?;

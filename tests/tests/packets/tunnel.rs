@@ -338,6 +338,76 @@ fn a_syn_that_names_another_backend_replaces_an_unanswered_flow() {
     bench.turns(FROM_UPLINK, &request(old, &syn), &syn.to(new));
 }
 
+/// A router has moved the connection to another node, so this one never saw it close.
+#[test]
+fn a_new_connection_replaces_one_that_this_node_once_forwarded() {
+    let bench = backends_node(false);
+    let (syn, backend) = (first(Family::V4, tcp(SYN)), BACKEND.at(Family::V4));
+    bench.turns(FROM_UPLINK, &request(backend, &syn), &syn.to(backend));
+    bench.edit(|flow| {
+        flow.flags = (flow.flags - FlowFlags::TUNNEL_END) | FlowFlags::FORWARDED;
+        flow.status = flow.status.with_life(Life::LIVE);
+    });
+    bench.counts(FROM_UPLINK, &request(backend, &syn).bytes(), DROP, Event::TunnelRefused);
+    bench.edit(|flow| flow.isn += 1);
+    let to_stranger = request(POD.at(Family::V4), &syn);
+    bench.counts(FROM_UPLINK, &to_stranger.bytes(), DROP, Event::TunnelRefused);
+    assert!(bench.only_flow().flags.contains(FlowFlags::FORWARDED));
+    bench.turns(FROM_UPLINK, &request(backend, &syn), &syn.to(backend));
+}
+
+#[test]
+fn a_new_connection_replaces_one_that_the_takeover_admitted() {
+    let bench = backends_node(false);
+    let (syn, backend) = (first(Family::V4, tcp(SYN)), BACKEND.at(Family::V4));
+    bench.turns(FROM_UPLINK, &request(backend, &syn), &syn.to(backend));
+    bench.edit(|flow| (flow.kind, flow.isn) = (FlowKind::INBOUND, flow.isn + 1));
+    bench.turns(FROM_UPLINK, &request(backend, &syn), &syn.to(backend));
+    assert_eq!(bench.only_flow().kind, FlowKind::SERVICE);
+}
+
+/// A network that checks sources would not take it from this node.
+#[test]
+fn the_reset_for_a_lost_connection_goes_back_in_the_tunnel() {
+    let bench = backends_node(false);
+    nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET).unwrap();
+    let script = format!(
+        "echo 1 | tee /proc/sys/net/ipv4/ip_forward /proc/sys/net/ipv6/conf/all/forwarding
+        ip link add eth0 type veth peer eth1
+        for link in lo eth0 eth1; do ip link set $link up; done
+        for peer in {} {}; do ip route add $peer dev eth0; done",
+        PEER.ip(Family::V4),
+        PEER.ip(Family::V6)
+    );
+    let output = sluice_tests::tools::command("sh").args(["-ec", &script]).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    for family in FAMILIES {
+        let stray = first(family, tcp(ACK));
+        let reset = stray.reply().with(Tcp { flags: RST, seq: 1001, ack: 0 }).carrying(&[]);
+        let sent = request(BACKEND.at(family), &stray).bytes();
+        let outer = bench.counts(FROM_UPLINK, &sent, REDIRECT, Event::NoFlow);
+        assert_eq!(ends(&outer), Some((NODE.ip(family), PEER.ip(family), Some(PORT))));
+        let payload = PacketHeaders::from_ethernet_slice(&outer).unwrap().payload;
+        let (header, inner) = payload.slice().split_at(24);
+        assert_eq!((header[4], inner), (REPLY, &reset.bytes()[ETHERNET..]));
+    }
+}
+
+#[test]
+fn a_new_connection_does_not_follow_an_old_record_to_a_silent_peer() {
+    let bench = first_node(1 << 12);
+    let syn = Packet::new(OUTSIDE.at(Family::V4), NODE_PORT.at(Family::V4), tcp(SYN));
+    for control in [SYN, ACK] {
+        bench.run(FROM_UPLINK, &syn.with(tcp(control)).bytes());
+    }
+    bench.maps.tunnel_peers.put(&PEER.ip(Family::V4).into(), &TunnelPeer::default()).unwrap();
+    bench.run(FROM_UPLINK, &syn.bytes());
+    assert_eq!(bench.only_flow().state(), FlowState::Established);
+    bench.edit(|flow| flow.isn += 1);
+    bench.run(FROM_UPLINK, &syn.bytes());
+    bench.turns(FROM_UPLINK, &syn, &syn.to(BACKEND.at(Family::V4)));
+}
+
 #[test]
 fn a_draining_node_takes_no_connection_over() {
     let bench = first_node(1 << 12);

@@ -27,6 +27,10 @@ pub fn all() -> Vec<Scenario> {
         scenario(flags_that_do_not_fit_the_node_are_found)
             .on(&[Network::Routed])
             .setup(|s| s.nodes(1).without_netfilter_nat()),
+        scenario(a_lost_ping_hides_no_missing_route).on(&[Network::Routed]),
+        scenario(a_command_without_privileges_says_what_it_could_not_read)
+            .once()
+            .setup(|s| s.nodes(1)),
         scenario(a_hosts_packet_without_a_route_is_found).on(&[Network::Routed]),
         scenario(faults_of_the_maps_are_found).once().setup(|s| s.flag("--max-backends=40")),
     ];
@@ -99,6 +103,30 @@ fn a_healthy_node_has_no_findings(c: &Cluster) {
     finds(node1, &[]);
     assert_eq!(node1.agent.cli(&["doctor", "--strict"]), "no problems found\n");
     assert_eq!(node1.agent.cli(&["doctor", "--offline"]), "no problems found\n");
+}
+
+fn a_lost_ping_hides_no_missing_route(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    c.apply(Service::new("web").backends(&[&c.pod("far", node2)]));
+    c.settle();
+    node1.ip(format!("route delete {}", node2.pod_cidrs().v4));
+    // These are the pings of the first look.
+    node2.nft(
+        "table ip lossy { chain in { type filter hook input priority 0
+            icmp type echo-request numgen inc mod 100 < 2 drop
+        }; }",
+    );
+    assert_mentions(&findings(node1), "PodRouteMissing");
+}
+
+fn a_command_without_privileges_says_what_it_could_not_read(c: &Cluster) {
+    let [node] = c.nodes();
+    let doctor = node.agent.cli_command(&["doctor"]);
+    let mut command = tools::command("setpriv");
+    command.arg("--bounding-set=-net_admin").arg(doctor.get_program()).args(doctor.get_args());
+    let output = node.output(command);
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.contains("warning: RulesNotRead"), "{output:?}");
 }
 
 /// Each script must end in a rule that masquerades pods, and `doctor` must quote it and say how to remove it.

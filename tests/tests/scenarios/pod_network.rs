@@ -224,4 +224,8 @@ fn real_plugins_make_a_routed_pod_network(c: &Cluster) {
     node1.agent.start();
     assert!(node1.agent.log().contains("CNIConfigNotWritten"));
     assert_eq!(fs::read_to_string(directory.join(CONFLIST)).unwrap(), "{}");
+
+    assert!(!node2.agent.log().contains("CNIConfigNotWritten"));
+    set_pod_cidrs(c, node2, None);
+    await_log(node2, "the Node has no podCIDR to give");
 }

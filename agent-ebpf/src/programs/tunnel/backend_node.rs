@@ -17,7 +17,7 @@ use crate::{
     lookup::Maps,
     maps,
     packet::{
-        Packet, Sample, Shape, checked_once,
+        Framing, Packet, Sample, Shape, checked_once,
         control::{FIN, RST, SYN},
         fragment, parse,
     },
@@ -35,13 +35,20 @@ fn ends_here(flow: &Flow) -> bool {
         || !(flow.flags.contains(FlowFlags::FORWARDED) || flow.status.snat().is_set())
 }
 
-/// Whether a request that can open a flow to the backend `named` replaces this one.
+/// Whether a request that can open a flow replaces this one.
 #[inline(always)]
-fn is_stale(flow: &Flow, named: &Endpoint) -> bool {
-    if !ends_here(flow) {
-        // This node was the first node of an earlier flow from the same port.
-        return flow.proto == Proto::UDP || flow.is_closed();
+fn is_stale(flow: &Flow, packet: &Packet) -> bool {
+    if !is_external_service(flow) {
+        // The takeover admitted a connection that conntrack was translating.
+        return flow.kind == FlowKind::INBOUND
+            && flow.proto == Proto::TCP
+            && flow.isn != packet.headers.seq;
     }
+    if !ends_here(flow) {
+        // This node was the first node of an earlier flow from the same port, which may have closed through another.
+        return flow.proto == Proto::UDP || flow.is_closed() || flow.isn != packet.headers.seq;
+    }
+    let named = &packet.tunnel.backend;
     // The first node has given up an unanswered handshake from this port, and chosen again.
     flow.proto == Proto::TCP
         && flow.status.life() == Life::HALF_OPEN
@@ -73,11 +80,16 @@ checked_once! {
             // Only a client that could have opened the connection is told that it is lost.
             return if packet.opens() { Ok(()) } else { check_header(skb, packet).and(Err(Event::NoFlow)) };
         };
-        if !entry.read(|flow| flow.original() == packet.key && is_external_service(flow)) {
+        if !entry.read(|flow| flow.original() == packet.key) {
             return Err(Event::TunnelRefused);
         }
-        let is_stale = packet.opens() && entry.read(|flow| is_stale(flow, &packet.tunnel.backend));
-        let may_go_on = if is_stale { table::remove(key, table::status(entry).load()) } else { entry.read(ends_here) };
+        let may_go_on = if packet.opens() && entry.read(|flow| is_stale(flow, packet)) {
+            // A request that will be refused must not end a flow.
+            check_header(skb, packet)?;
+            table::remove(key, table::status(entry).load())
+        } else {
+            entry.read(|flow| is_external_service(flow) && ends_here(flow))
+        };
         may_go_on.then_some(()).ok_or(Event::TunnelRefused)
     }
 }
@@ -225,4 +237,16 @@ fn takes_tunnel(entry: Shared<Flow>, packet: &Packet) -> bool {
     let is_repeated = last.get() == end;
     last.set(if is_repeated { !end } else { end });
     !is_repeated
+}
+
+checked_once! {
+    /// Sends the reset that `reject` has made through the first node, whose record it ends. The network might not take it
+    /// from this one.
+    pub fn return_reset as return_tunnel_reset(skb, packet) {
+        if !parse::packet(skb, packet, Direction::EGRESS, Framing::Ethernet) {
+            return Err(Event::Unparsable);
+        }
+        (packet.tunnel.backend, packet.tunnel.flags) = (Endpoint::default(), TunnelFlags::empty());
+        send(skb, packet, TunnelKind::REPLY)
+    }
 }

@@ -141,7 +141,7 @@ checked_once! {
         let tunnel = &mut packet.tunnel;
         entry.read(|flow| (tunnel.peer, tunnel.backend, tunnel.flags) = (flow.snat, flow.backend(), flow.tunnel));
         // A datagram flow or a handshake would go on trying a dead tunnel. Its next packet starts afresh.
-        let can_restart = packet.opens() && entry.read(|flow| flow.proto == Proto::UDP || flow.status.life() == Life::HALF_OPEN);
+        let can_restart = packet.opens() && entry.read(|flow| flow.proto == Proto::UDP || flow.status.life() == Life::HALF_OPEN || flow.isn != packet.headers.seq);
         if can_restart && Maps.peer_answers(&packet.tunnel.peer) != Some(true) {
             table::remove(packet.flow.key, table::status(entry).load());
         }

@@ -30,11 +30,14 @@ pub fn receive(skb: Skb, packet: &mut Packet) -> Option<Verdict> {
     {
         return None;
     }
-    let result = unwrap(skb, packet);
+    let mut result = unwrap(skb, packet);
     if result == Err(Event::NoFlow) {
         // Deeper in the calls, the stack would have no room for this.
         observe::note_packet(skb, packet, Event::NoFlow);
-        return Some(reject::send(skb, packet));
+        if reject::send(skb, packet).0 != Verdict::REDIRECT.0 {
+            return Some(Verdict::DROP);
+        }
+        result = backend_node::return_reset(skb, packet);
     }
     Some(conclude(skb, packet, result)).filter(|verdict| verdict.0 != Verdict::GO_ON.0)
 }

@@ -56,12 +56,18 @@ impl Peers {
     /// Returns the peers that have answered.
     fn write(&self, nodes: &HashSet<Addr>) -> io::Result<HashSet<Addr>> {
         let map = &self.maps.tunnel_peers;
-        let held = HashMap::<_, _>::from_iter(map.entries()?);
+        let (mut held, port) = (
+            HashMap::<_, _>::from_iter(map.entries()?),
+            Port::new(self.shared.settings.tunnel_port),
+        );
         held.keys().filter(|node| !nodes.contains(node)).try_for_each(|node| map.delete(node))?;
+        if self.maps.tunnel.single()?.port != port {
+            // Their answers were on another port.
+            held.clear();
+        }
         for node in nodes.iter().filter(|node| !held.contains_key(node)) {
             map.put(node, &TunnelPeer::default())?;
         }
-        let port = Port::new(self.shared.settings.tunnel_port);
         self.maps.tunnel.put(&0, &TunnelSettings { port, padding: 0 })?;
         let has_answered = |node: &&Addr| held.get(node).is_some_and(|peer| peer.answers != 0);
         Ok(nodes.iter().filter(has_answered).copied().collect())

@@ -1,6 +1,7 @@
 //! One thing that is wrong, and its remedy.
 
 use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash},
     io::{self, Write},
     process::ExitCode,
 };
@@ -31,7 +32,7 @@ pub struct Finding {
     pub problem: String,
     pub rule: Option<String>,
     pub fix: Option<String>,
-    /// For what may be a change in flight: a digest of the state that the agent should reach.
+    /// For what may be a change in flight: a digest of what it is about.
     #[serde(skip)]
     pub awaited: Option<u64>,
 }
@@ -79,8 +80,16 @@ impl Finding {
         Self { rule: Some(rule.to_string()), ..self }
     }
 
-    pub fn unless_passing(self, awaited: u64) -> Self {
-        Self { awaited: Some(awaited), ..self }
+    /// It stands only if a second look finds the same.
+    pub fn unless_passing(self) -> Self {
+        let subject = self.problem.clone();
+        self.unless_passing_for(subject)
+    }
+
+    /// It stands only if a second look also finds fault with `subject`, in whatever words.
+    pub fn unless_passing_for(self, subject: impl Hash) -> Self {
+        let digest = BuildHasherDefault::<DefaultHasher>::new().hash_one(subject);
+        Self { awaited: Some(digest), ..self }
     }
 }
 

@@ -50,8 +50,7 @@ fn foreign_programs(view: &View, topology: &Topology) -> Result<Vec<Finding>> {
             );
             let fix = "if it ends the chain, attach it behind sluice's; a running agent itself moves ahead of bpf \
                        filters for all protocols";
-            findings
-                .push(Finding::new(Warning, "ProgramRunsFirst", problem, fix).unless_passing(0));
+            findings.push(Finding::new(Warning, "ProgramRunsFirst", problem, fix).unless_passing());
         }
         if view.state.maps.links.get(&index)?.is_some_and(|link| link.role == LinkRole::POD) {
             pod_links.push(name);

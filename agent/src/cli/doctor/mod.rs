@@ -14,6 +14,7 @@ mod traffic;
 mod unrouted;
 
 use std::{
+    collections::HashSet,
     io::{self, Write},
     process::ExitCode,
     time::Duration,
@@ -55,8 +56,8 @@ pub fn report(common: &Common, cluster: &ClusterArgs, is_strict: bool) -> Result
     if findings.iter().any(|finding| finding.awaited.is_some()) {
         std::thread::sleep(SETTLE);
         let earlier = std::mem::replace(&mut findings, examine(common, cluster)?);
-        findings
-            .retain(|finding| finding.awaited.is_none() || earlier.binary_search(finding).is_ok());
+        let lasting = HashSet::<_>::from_iter(earlier.iter().filter_map(|it| it.awaited));
+        findings.retain(|finding| finding.awaited.is_none_or(|it| lasting.contains(&it)));
     }
     let out = &mut io::stdout();
     let written = match common.json {

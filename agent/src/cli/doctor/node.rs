@@ -142,7 +142,7 @@ fn hooks(view: &View, topology: &Topology) -> Vec<Finding> {
             FIX,
         ));
     }
-    findings.into_iter().map(|finding| finding.unless_passing(0)).collect()
+    findings.into_iter().map(Finding::unless_passing).collect()
 }
 
 fn forwarding(view: &View, topology: &Topology) -> Vec<Finding> {

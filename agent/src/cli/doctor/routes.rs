@@ -11,6 +11,7 @@ use crate::{
     host::Routing,
 };
 
+/// Pods come and go, and their routes a moment later, so each finding needs a second look.
 pub(super) fn check(view: &View) -> io::Result<Vec<Finding>> {
     let mut findings = own_pods(view);
     for unreached in pod_network::unreached(view, view.remote_pods())? {
@@ -33,10 +34,14 @@ pub(super) fn check(view: &View) -> io::Result<Vec<Finding>> {
             // That node is down, or the network carries no ICMP.
             (false, false) => continue,
         };
-        findings.push(Finding::new(severity, check, unreached.describe(view), fix));
+        // A lost ping changes the words, and must not hide the finding.
+        let subject = (unreached.node, unreached.range(view));
+        findings.push(
+            Finding::new(severity, check, unreached.describe(view), fix)
+                .unless_passing_for(subject),
+        );
     }
-    // Pods come and go, and their routes a moment later.
-    Ok(findings.into_iter().map(|finding| finding.unless_passing(0)).collect())
+    Ok(findings)
 }
 
 fn own_pods(view: &View) -> Vec<Finding> {
@@ -57,5 +62,5 @@ fn own_pods(view: &View) -> Vec<Finding> {
             "delete the pod, so that the CNI sets up another",
         )
     };
-    unrouted.map(finding).collect()
+    unrouted.map(finding).map(Finding::unless_passing).collect()
 }

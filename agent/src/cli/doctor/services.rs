@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    hash::{DefaultHasher, Hash, Hasher},
     io,
 };
 
@@ -118,11 +117,9 @@ fn against_the_plan(view: &View, objects: &Objects) -> io::Result<Vec<Finding>> 
         if let Some(map) = first_difference(&view.state.maps, &plan.rows)? {
             let problem = format!("the map {map} does not hold what the cluster says of {name}");
             // A Service that changes all the time may be found behind every time, but not behind the same plan.
-            let mut digest = DefaultHasher::new();
-            format!("{:?}", plan.rows).hash(&mut digest);
-            findings.push(
-                Finding::new(Fault, DRIFT, problem, DRIFT_FIX).unless_passing(digest.finish()),
-            );
+            let subject = (name, format!("{:?}", plan.rows));
+            findings
+                .push(Finding::new(Fault, DRIFT, problem, DRIFT_FIX).unless_passing_for(subject));
         }
     }
     view.state.maps.frontends.scan(|key, frontend| {
@@ -130,7 +127,7 @@ fn against_the_plan(view: &View, objects: &Objects) -> io::Result<Vec<Finding>> 
             let name = view.state.name(frontend.port);
             let problem =
                 format!("{key:?} is still served for {name}, and the cluster has no such frontend");
-            findings.push(Finding::new(Fault, DRIFT, problem, DRIFT_FIX).unless_passing(0));
+            findings.push(Finding::new(Fault, DRIFT, problem, DRIFT_FIX).unless_passing());
         }
         true
     })?;

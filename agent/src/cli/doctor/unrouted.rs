@@ -1,4 +1,4 @@
-//! Checks of the packets that the programs route themselves: the tunnel's, and the host's that no socket hook saw.
+//! Checks of the packets that the programs carry themselves: the tunnel's, and the host's that no socket hook saw.
 
 use std::{collections::HashSet, io, thread, time::Duration};
 
@@ -21,10 +21,19 @@ use crate::{
 const WATCH: Duration = Duration::from_millis(1200);
 
 pub(super) fn check(view: &View) -> io::Result<Vec<Finding>> {
-    Ok([dropped(view)?, unanswerable_clients(view)?].concat())
+    Ok([dropped(view)?, Vec::from_iter(refused(view)?), unanswerable_clients(view)?].concat())
 }
 
-/// The counters never go down, so only one that is rising is a warning.
+/// The counter, and how much it is rising. It never goes down, so only a rise is a warning.
+fn watch(view: &View, event: Event) -> io::Result<(u64, u64)> {
+    let before = view.state.maps.count(event)?;
+    if before > 0 {
+        thread::sleep(WATCH);
+    }
+    let now = view.state.maps.count(event)?;
+    Ok((now, now.saturating_sub(before)))
+}
+
 fn dropped(view: &View) -> io::Result<Vec<Finding>> {
     const COUNTERS: [(Event, &str, &str); 2] = [
         (
@@ -41,19 +50,24 @@ fn dropped(view: &View) -> io::Result<Vec<Finding>> {
     const FIX: &str = "`sluice trace --drops` shows the packets; add routes that depend on no mark, and leave forwarding on for lo";
     let mut findings = Vec::new();
     for (event, check, what) in COUNTERS {
-        let before = view.state.maps.count(event)?;
-        if before == 0 {
-            continue;
-        }
-        thread::sleep(WATCH);
-        findings.push(match view.state.maps.count(event)? {
-            now if now > before => {
-                Finding::new(Warning, check, format!("{now} packets {what}"), FIX)
-            }
-            _ => Finding::new(Note, check, format!("{before} earlier packets {what}"), FIX),
+        findings.push(match watch(view, event)? {
+            (0, _) => continue,
+            (count, 0) => Finding::new(Note, check, format!("{count} earlier packets {what}"), FIX),
+            (count, _) => Finding::new(Warning, check, format!("{count} packets {what}"), FIX),
         });
     }
     Ok(findings)
+}
+
+/// Two nodes learn of a new backend a moment apart, so a few refusals are normal.
+fn refused(view: &View) -> io::Result<Option<Finding>> {
+    let (count, rise) = watch(view, Event::TunnelRefused)?;
+    let problem = format!(
+        "this node is refusing what other nodes send in the tunnel: {count} packets so far"
+    );
+    let fix = "`sluice trace --drops` shows the packets and their Service; run `sluice doctor` on the sender too, since one of the two may be behind the cluster";
+    let finding = Finding::new(Warning, "TunnelPacketsRefused", problem, fix);
+    Ok((rise > 0).then(|| finding.unless_passing_for(Event::TunnelRefused as u32)))
 }
 
 /// Under `snat` a backend answers the first node. With the tunnel its node needs a way to the client.

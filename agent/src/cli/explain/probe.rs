@@ -14,7 +14,7 @@ use socket2::{Domain, Socket, Type};
 use super::{
     client::Origin,
     inquiry::Inquiry,
-    report::{Explanation, Probe, ProbeResult, Verdict},
+    report::{Explanation, Outcome, Probe, ProbeResult, Verdict},
 };
 use crate::{
     cli::trace::{
@@ -68,22 +68,11 @@ impl Inquiry<'_> {
                 hooks.extend(Line::new(state, &record, boot));
             }
         }
-        let reached = ends.iter().map(|end| end.socket_addr());
-        let predicted = explanation.outcomes.iter_mut().find(|outcome| {
-            outcome.destination.is_none_or(|to| reached.clone().any(|end| end == to))
-        });
-        let destination =
-            predicted.as_ref().and_then(|it| it.destination).unwrap_or(explanation.to);
-        let (result, mut as_predicted) = (result?, Some(false));
-        if let Some(outcome) = predicted {
-            as_predicted = agrees(outcome.verdict, result, self.to.proto);
-            if as_predicted == Some(false) {
-                let reason =
-                    format!("the probe contradicts the prediction, which was: {}", outcome.reason);
-                (outcome.verdict, outcome.reason) = (Verdict::Unknown, reason);
-            }
-        }
-        explanation.probe = Some(Probe { result, destination, seconds, as_predicted, hooks });
+        let is_served = explanation.outcomes.iter().all(|outcome| outcome.destination.is_some());
+        let destination = ends.get(1).filter(|_| is_served).unwrap_or(&self.to).socket_addr();
+        explanation.probe =
+            Some(Probe { result: result?, destination, seconds, as_predicted: None, hooks });
+        explanation.judge_probe();
         Ok(())
     }
 
@@ -141,15 +130,36 @@ fn dial(mut socket: &Socket, to: SocketAddr, proto: Proto) -> io::Result<ProbeRe
     })
 }
 
-fn agrees(verdict: Verdict, result: ProbeResult, proto: Proto) -> Option<bool> {
+impl Explanation {
+    /// Compares the probe with the outcome that it took, and withdraws one that it contradicts. Call it again when more is known.
+    pub fn judge_probe(&mut self) {
+        let Some(probe) = &mut self.probe else { return };
+        // Unless a hook chose a backend, it may have taken any.
+        let is_taken = |outcome: &&mut Outcome| {
+            probe.destination == self.to || outcome.destination == Some(probe.destination)
+        };
+        let taken = Vec::from_iter(self.outcomes.iter_mut().filter(is_taken));
+        let mut answers =
+            taken.iter().map(|it| agrees(it.verdict, probe.result, self.protocol == "UDP"));
+        let first = answers.next().unwrap_or(Some(false));
+        let answer = first.filter(|_| answers.all(|other| other == first));
+        for outcome in taken.into_iter().filter(|_| answer == Some(false)) {
+            let reason =
+                format!("the probe contradicts the prediction, which was: {}", outcome.reason);
+            (outcome.verdict, outcome.reason) = (Verdict::Unknown, reason);
+        }
+        probe.as_predicted = answer.or(probe.as_predicted.filter(|&agreed| !agreed));
+    }
+}
+
+fn agrees(verdict: Verdict, result: ProbeResult, is_udp: bool) -> Option<bool> {
     match (verdict, result) {
         (Verdict::Unknown, _) => None,
         // Most UDP servers ignore what they do not understand.
-        (Verdict::Delivered | Verdict::Masqueraded, ProbeResult::Unanswered)
-            if proto == Proto::UDP =>
-        {
-            None
-        }
+        (Verdict::Delivered | Verdict::Masqueraded, ProbeResult::Unanswered) if is_udp => None,
+        // The refusal may have been lost, or held back by a rate limit.
+        (Verdict::Refused, ProbeResult::Unanswered) => None,
+        (Verdict::Dropped, ProbeResult::Refused) => Some(false),
         _ => Some(verdict.may_arrive() == (result == ProbeResult::Answered)),
     }
 }

@@ -91,6 +91,7 @@ pub fn run(kubectl: &Kubectl, args: &Args) -> Result<()> {
             Err(error) => explanation.notes.push(format!("{error:#}")),
         }
     }
+    explanation.judge_probe();
     explanation.name_next_nodes();
     let out = &mut io::stdout();
     Ok(if args.json { write_json(out, &explanation) } else { explanation.write(out) }?)

@@ -1,7 +1,8 @@
 //! What `explain`, `trace`, `flows` and `doctor` say of the tunnel.
 
 use anyhow::ensure;
-use sluice_tests::{Cidrs, Cluster, Family, Network, Protocol, Setup, eventually, json};
+use sluice_tests::load::Flood;
+use sluice_tests::{Cidrs, Cluster, Family, Network, PATIENCE, Protocol, Setup, eventually, json};
 
 use super::{forwarded, json_of, wait_for_tunnel};
 use crate::common::expect_problem;
@@ -17,7 +18,7 @@ pub fn all() -> Vec<Scenario> {
         scenario(doctor_reports_replies_that_have_no_route).once(),
         scenario(a_backends_node_that_cannot_serve_the_client_is_found).on(&[Network::Routed]),
         scenario(a_backend_on_no_node_is_reported).once().needs(Need::ApiServer),
-        scenario(a_refusal_is_traced_under_its_service).once(),
+        scenario(a_refusal_shows_in_trace_and_doctor).once(),
         scenario(explain_says_how_a_backend_is_picked).once(),
         scenario(cleanup_says_that_tunnelled_connections_are_cut)
             .setup(Setup::with_netfilter_nat)
@@ -181,7 +182,7 @@ fn a_backend_on_no_node_is_reported(c: &Cluster) {
     assert_mentions(&findings(node1), "BackendNodeUnknown");
 }
 
-fn a_refusal_is_traced_under_its_service(c: &Cluster) {
+fn a_refusal_shows_in_trace_and_doctor(c: &Cluster) {
     let [node1, node2] = c.nodes();
     let [old, new] = ["old", "new"].map(|name| c.pod(name, node2));
     let web = c.apply(forwarded("direct", &[&old]));
@@ -194,4 +195,9 @@ fn a_refusal_is_traced_under_its_service(c: &Cluster) {
         ensure!(trace.log().contains("tunnel_refused"), trace.log());
         Ok(())
     });
+    let flood = Flood::new(&c.outside, web.balancer_ip().udp()).start(20, PATIENCE * 3);
+    assert_mentions(&findings(node2), "TunnelPacketsRefused");
+    node2.agent.start();
+    flood.stop();
+    finds(node2, &[]);
 }

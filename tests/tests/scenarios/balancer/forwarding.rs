@@ -27,6 +27,7 @@ pub fn all() -> Vec<Scenario> {
             .setup(|setup| setup.proxy_on(2, Some(Proxy::Nftables)))
             .on(&[Network::Routed])
             .needs(Need::ApiServer),
+        scenario(a_node_on_another_port_falls_back_at_once).once(),
         scenario(changes_and_restarts_break_no_connection).once(),
         scenario(a_bad_value_gets_an_event_and_the_flags_default)
             .setup(|setup| {
@@ -219,6 +220,18 @@ fn a_closed_port_falls_back_to_snat(c: &Cluster) {
     wait_for_tunnel(c, node1);
     c.probe(&c.outside, web.balancer_ip().tcp()).at_once().seen_as(&c.outside).answers();
     all_answer(&mut held);
+}
+
+fn a_node_on_another_port_falls_back_at_once(c: &Cluster) {
+    let [node1, node2] = c.nodes();
+    let web = c.apply(forwarded("direct", &[&c.pod("far", node2)]));
+    wait_for_tunnel(c, node1);
+    node1.agent.set_flags(["--tunnel-port=7001"]).restart();
+    eventually("the programs have the new port", || {
+        ensure!(node1.agent.cli(&["bpf", "map", "dump", "tunnel"]).contains("7001"));
+        Ok(())
+    });
+    c.probe(&c.outside, web.balancer_ip()).at_once().seen_as_any_address_of(node1).answers();
 }
 
 fn a_node_with_kube_proxy_gets_snat(c: &Cluster) {

@@ -114,6 +114,11 @@ fn a_probe_shows_the_hooks_beside_the_prediction(c: &Cluster) {
     let (result, hooks, _) = probe("--from client --to svc/test/empty");
     assert_eq!((result, &*hooks[0]), (json!(["refused", true]), "from_pod no_endpoints"));
 
+    // It meets no hook.
+    w.client.sh("iptables-nft -A OUTPUT -p udp -j DROP");
+    let (result, hooks, answer) = probe("--from client --to svc/test/web --udp");
+    assert_eq!((&result[1], hooks.len(), verdicts(&answer)), (&json!(true), 0, vec!["dropped"]));
+
     // What the prediction cannot see, the probe does.
     w.other.sh("iptables-nft -A FORWARD -p tcp -j DROP");
     let (result, hooks, answer) = probe("--from client --to svc/test/web");
