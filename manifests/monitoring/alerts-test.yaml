@@ -137,6 +137,40 @@ tests:
               description: "`sluice trace --drops` shows which. Reuse connections to it, or widen --to-ports."
   - interval: 1m
     input_series:
+      - series: sluice_dataplane_events_total{job="sluice",instance="bad",event="tunnel_fallback"}
+        values: 0+9x30
+      - series: sluice_dataplane_events_total{job="sluice",instance="good",event="tunnel_fallback"}
+        values: 9x30
+      - series: sluice_dataplane_events_total{job="sluice",instance="good",event="flow_expired"}
+        values: 0+9x30
+    alert_rule_test:
+      - {alertname: SluiceTunnelFallback, eval_time: 8m, exp_alerts: []}
+      - alertname: SluiceTunnelFallback
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: "bad hides the clients of a Service that asks to see them."
+              description: "It cannot use the tunnel to a backend's node, and uses SNAT. `sluice doctor` names that node."
+  - interval: 1m
+    input_series:
+      - series: sluice_drops_total{job="sluice",instance="bad",reason="tunnel_refused"}
+        values: 0+9x30
+      - series: sluice_drops_total{job="sluice",instance="good",reason="tunnel_refused"}
+        values: 9x30
+      - series: sluice_drops_total{job="sluice",instance="good",reason="source_range"}
+        values: 0+9x30
+    alert_rule_test:
+      - {alertname: SluiceTunnelDropping, eval_time: 8m, exp_alerts: []}
+      - alertname: SluiceTunnelDropping
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, reason: tunnel_refused}
+            exp_annotations:
+              summary: "bad drops the tunnel's packets: tunnel_refused."
+              description: "`sluice trace --drops` shows which. Run `sluice doctor` on the nodes at both ends."
+  - interval: 1m
+    input_series:
       - series: kubeproxy_network_programming_duration_seconds_bucket{job="sluice",instance="bad",le="10"}
         values: 0x30
       - series: kubeproxy_network_programming_duration_seconds_bucket{job="sluice",instance="bad",le="30"}

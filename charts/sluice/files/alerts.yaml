@@ -71,6 +71,22 @@ spec:
           annotations:
             summary: "{{ $labels.instance }} has run out of source ports towards some destination."
             description: "`sluice trace --drops` shows which. Reuse connections to it, or widen --to-ports."
+        - alert: SluiceTunnelFallback
+          expr: sum by (instance) (rate(sluice_dataplane_events_total{job="sluice",event="tunnel_fallback"}[2m])) > 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.instance }} hides the clients of a Service that asks to see them."
+            description: "It cannot use the tunnel to a backend's node, and uses SNAT. `sluice doctor` names that node."
+        - alert: SluiceTunnelDropping
+          expr: sum by (instance, reason) (rate(sluice_drops_total{job="sluice",reason=~"tunnel_refused|tunnel_no_route"}[2m])) > 0
+          for: 10m
+          labels:
+            severity: warning
+          annotations:
+            summary: "{{ $labels.instance }} drops the tunnel's packets: {{ $labels.reason }}."
+            description: "`sluice trace --drops` shows which. Run `sluice doctor` on the nodes at both ends."
         - alert: SluiceSlowProgramming
           expr: histogram_quantile(0.99, sum by (instance, le) (rate(kubeproxy_network_programming_duration_seconds_bucket{job="sluice"}[5m]))) > 10
           for: 15m
